@@ -1,0 +1,33 @@
+BIN := .venv/bin
+LOCK := uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header pyproject.toml
+
+.PHONY: try test test-gpu lint bench setup lock clean
+
+try: ## A few jobs compete for GPUs under a private daemon
+	@tools/setup requirements.lock
+	@tools/try
+
+test: setup ## Everything that needs no GPU
+	$(BIN)/pytest -n 4 $(ARGS)
+
+test-gpu: setup ## The checks that need a real NVIDIA GPU
+	$(BIN)/pytest -m gpu $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: setup
+	$(BIN)/python benchmarks/startup.py
+
+setup:
+	@tools/setup requirements-dev.lock
+
+lock: ## After a change of dependencies. It needs uv
+	$(LOCK) -o requirements.lock
+	$(LOCK) --group dev --constraint requirements.lock -o requirements-dev.lock
+
+clean:
+	rm -rf .venv build dist

@@ -1,0 +1,3 @@
+from gpuctl.main import main
+
+main()

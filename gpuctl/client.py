@@ -1,0 +1,185 @@
+"""A connection to the daemon. It uses `_socket`, because `socket` takes longer to import than a whole run."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import time
+
+from gpuctl import wire
+from gpuctl.wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    Message = dict[str, Any]
+
+REPLY_SECONDS = 30.0
+RESTART_SECONDS = 3.0
+
+
+class Away(Refusal):
+    """The daemon cannot be reached just now. Whether it acted on the last request is unknown."""
+
+    def __init__(self, message: str, hint: str = "see whether it runs with `systemctl status gpud`") -> None:
+        super().__init__(message, hint, "away")
+
+
+class Missing(Away):
+    """There is no socket at all."""
+
+
+class Silent(Away):
+    """The socket takes connections, and nothing answers."""
+
+
+def find_socket() -> str:
+    if named := os.environ.get("GPUD_SOCKET"):
+        return named
+    private = wire.private_socket()
+    if private and not os.path.exists(wire.SYSTEM_SOCKET) and os.path.exists(private):
+        return private
+    return wire.SYSTEM_SOCKET
+
+
+def is_gone_for_good(path: str) -> bool:
+    """A daemon that stops removes at most its socket. With the folder gone too, none will come back."""
+    return not os.path.isdir(os.path.dirname(path) or ".")
+
+
+class Link:
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._buffer = bytearray()
+        self._notices: list[Message] = []
+        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        try:
+            self._connect()
+        except OSError as error:
+            self.close()
+            raise _explain(path, error) from None
+
+    def _connect(self) -> None:
+        self._socket.settimeout(REPLY_SECONDS)
+        if len(os.fsencode(self._path)) <= wire.MAX_SOCKET_PATH:
+            self._socket.connect(self._path)
+            return
+        fd = os.open(self._path, os.O_PATH)
+        try:
+            self._socket.connect(f"/proc/self/fd/{fd}")
+        finally:
+            os.close(fd)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def send(self, verb: str, fields: Message) -> None:
+        try:
+            self._socket.settimeout(REPLY_SECONDS)
+            self._socket.sendall(wire.encode({"v": wire.VERSION, "verb": verb, **fields}), _socket.MSG_NOSIGNAL)
+        except OSError:
+            pass  # reading then gives the daemon's last words, or shows that it is gone
+
+    def receive(self, timeout: float | None) -> Message | None:
+        """The next reply or notice, or None if none comes in time. An error reply is raised."""
+        while (message := wire.take(self._buffer, wire.MAX_REPLY)) is None:
+            try:
+                self._socket.settimeout(None if timeout is None else max(0.0, timeout))
+                data = self._socket.recv(1 << 16)
+            except (TimeoutError, BlockingIOError):
+                return None
+            except OSError:
+                data = b""
+            if not data:
+                raise Away(f"cannot reach gpud at {self._path}: it closed the connection")
+            self._buffer += data
+        if error := message.get("error"):
+            if error["code"] == "stalled":  # as when this process was stopped just after it connected
+                raise Away(error["message"])
+            raise Refusal(error["message"], error["hint"], error["code"])
+        return message
+
+    def reply(self, timeout: float = REPLY_SECONDS) -> Message:
+        """The answer to the last request. Notices that come before it are kept for `notice`."""
+        while (message := self.receive(timeout)) is not None:
+            if "ok" in message:
+                result: Message = message["ok"]
+                return result
+            self._notices.append(message)
+        raise Silent(f"cannot reach gpud at {self._path}: it does not answer")
+
+    def call(self, verb: str, fields: Message, timeout: float = REPLY_SECONDS) -> Message:
+        self.send(verb, fields)
+        return self.reply(timeout)
+
+    def notice(self, timeout: float | None) -> Message | None:
+        return self._notices.pop(0) if self._notices else self.receive(timeout)
+
+
+def connect(path: str, patience: float = RESTART_SECONDS) -> Link:
+    """A socket that nobody listens on may belong to a daemon that is restarting, so it gets a moment."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            return Link(path)
+        except Away as away:
+            if isinstance(away, Missing) or time.monotonic() >= deadline:
+                raise
+        time.sleep(0.05)
+
+
+def call(verb: str, fields: Message) -> Message:
+    """One request on a connection of its own. It is repeated if a restart cuts it off."""
+    path, deadline = find_socket(), time.monotonic() + RESTART_SECONDS
+    while True:
+        link = connect(path)
+        try:
+            return link.call(verb, fields)
+        except Away:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.05)
+        finally:
+            link.close()
+
+
+def _explain(path: str, error: OSError) -> Refusal:
+    if isinstance(error, PermissionError):
+        return Refusal(f"cannot connect to gpud at {path}: permission denied", _way_in(path), "denied")
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        hint = "start it with `sudo systemctl start gpud`, or try a private one with `gpud try`"
+        if os.environ.get("GPUD_SOCKET"):
+            hint = "check GPUD_SOCKET, or start a daemon there with `gpud serve`"
+        return Missing(f"cannot reach gpud: no daemon is running at {path}", hint)
+    why = "it is not running" if isinstance(error, ConnectionRefusedError) else error.strerror
+    return Away(f"cannot reach gpud at {path}: {why}")
+
+
+def _way_in(path: str) -> str:
+    import grp
+    import pwd
+
+    try:
+        info = os.stat(path)
+    except OSError:
+        return f"ask an admin for access to {os.path.dirname(path)}"
+    if not info.st_mode & 0o020:
+        return "that daemon is private to its owner; start your own with `gpud try`"
+    try:
+        user = pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        user = "YOUR_NAME"
+    try:
+        entry = grp.getgrgid(info.st_gid)
+        group, members = entry.gr_name, entry.gr_mem
+    except KeyError:
+        group, members = str(info.st_gid), []
+    if info.st_gid == 0:
+        return f"ask an admin to run `groupadd --system gpud; usermod -aG gpud {user}` and restart gpud"
+    if user in members:
+        return f"you joined the group {group} after this session began: log in again, or run `newgrp {group}`"
+    return f"ask an admin to add you to the group {group} (`sudo usermod -aG {group} {user}`), then log in again"

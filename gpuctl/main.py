@@ -1,0 +1,53 @@
+"""The `gpuctl` command. Importing typer costs several runs, so the common verbs go round it."""
+
+from __future__ import annotations
+
+import _signal
+import os
+import sys
+
+# Ctrl-C should end gpuctl as it ends any program, with no traceback. An ignored SIGINT stays ignored.
+if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
+    _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+
+from gpuctl import options, terminal
+from gpuctl.wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+_STATUS = {"usage": 2, "max-wait": 75, "not-executable": 126, "not-found": 127}
+# These verbs pass on a command's status, so their own failure needs a number that commands do not use.
+_WRAPPERS = ("run", "shell")
+
+
+def dispatch(verb: str, given: options.Values, words: list[str]) -> NoReturn:
+    """Carry out a verb of the options table, whichever parser read it."""
+    values = options.read_values(verb, given)
+    if verb in _WRAPPERS:
+        from gpuctl.runner import front
+
+        front.run(verb, values, words)
+    if verb == "ls":
+        from gpuctl.views import listing
+
+        listing.ls(values)
+    else:
+        from gpuctl import request
+
+        request.request(values) if verb == "request" else request.release(values, words)
+    os._exit(0)  # Python's orderly shutdown would take a tenth of the whole run
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    try:
+        if parsed := options.parse(arguments):
+            dispatch(*parsed)
+        from gpuctl import cli
+
+        cli.app(arguments, prog_name="gpuctl")
+    except Refusal as refusal:
+        terminal.complain(refusal)
+        sys.exit(_STATUS.get(refusal.code, 125 if arguments and arguments[0] in _WRAPPERS else 1))

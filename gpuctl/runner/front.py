@@ -1,0 +1,81 @@
+"""`run` and `shell`: the process that the caller started, and sees end as the command did."""
+
+from __future__ import annotations
+
+import _signal
+import os
+
+from gpuctl import terminal
+from gpuctl.runner import command, keeper, linux
+from gpuctl.waiting import Ticket
+from gpuctl.wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+    from gpuctl.options import Values
+
+# Ctrl-Z stops this process along with the command, which is how the shell learns of it.
+_STOPS = {_signal.SIGSTOP, _signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU}
+
+
+def run(kind: str, values: Values, words: list[str]) -> NoReturn:
+    environment = command.original_environment()
+    argv = [environment.get(b"SHELL") or b"/bin/sh"] if kind == "shell" else list(map(os.fsencode, words))
+    if not argv:
+        raise Refusal("cannot run nothing", "name a command, as in `gpuctl run -n 1 -- python train.py`", "usage")
+    command.check(argv[0], environment)
+
+    ticket = Ticket(kind, values, argv, script=[])
+    child = keeper.spawn(kind, argv, environment, ticket.path, ticket.link.fileno())
+    try:
+        grant = ticket.wait(lambda: ticket.take({"keeper": child.pid, "command": child.command}))
+    except Refusal:
+        child.dismiss()
+        raise
+    assert ticket.job
+
+    passed_on = _signal.valid_signals() - _STOPS
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, passed_on)
+    variables = command.job_variables(ticket.job, ticket.key, grant, environment)
+    child.tell({"job": ticket.job, "key": ticket.key, "variables": variables})
+    ticket.link.close()
+    linux.close_all_but({2, child.orders, child.answers})
+    _end_as(_await_status(child, passed_on))
+
+
+def _await_status(child: keeper.Handle, passed_on: set[int]) -> int:
+    """Pass on signals until the command has ended. The result is its status, or minus its signal."""
+    while True:
+        info = _signal.sigwaitinfo(passed_on)
+        if info.si_signo != _signal.SIGCHLD:
+            child.tell({"signal": info.si_signo, "sender": info.si_pid})
+            continue
+        gone = os.waitpid(child.pid, os.WNOHANG)[0]
+        if (status := child.status()) is not None:
+            return status
+        if gone:
+            return _await_orphan(child.command, passed_on)
+
+
+def _await_orphan(pid: int, passed_on: set[int]) -> int:
+    """The keeper was killed. The daemon ends the job, whose processes are now children of this one."""
+    terminal.say("the process that held this job's lease was killed, so the job is being ended")
+    try:
+        while (result := os.waitpid(pid, os.WNOHANG))[0] == 0:
+            if (number := _signal.sigwaitinfo(passed_on).si_signo) != _signal.SIGCHLD:
+                os.kill(pid, number)
+    except OSError:
+        return 125
+    return os.waitstatus_to_exitcode(result[1])
+
+
+def _end_as(status: int) -> NoReturn:
+    if status < 0:
+        linux.prctl(linux.PR_SET_DUMPABLE, 0)  # a core dump of gpuctl would overwrite the command's
+        if -status != _signal.SIGKILL:
+            _signal.signal(-status, _signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, {-status})
+    os._exit(status if status >= 0 else 128 - status)

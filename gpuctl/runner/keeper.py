@@ -1,0 +1,253 @@
+"""The keeper: the command's parent, and the process by which the daemon knows that the job is alive."""
+
+from __future__ import annotations
+
+import _signal
+import os
+import select
+import sys
+import time
+
+import msgpack
+
+from gpuctl import terminal, wire
+from gpuctl.runner import command, linux
+from gpuctl.runner.reporter import Reporter
+from gpuctl.units import count, readable
+from gpuctl.wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+    from gpuctl.client import Message
+
+# Helpers such as the `tee` in `cmd > >(tee log)` finish just after the command, and should be left to.
+SETTLE_SECONDS = 0.25
+SILENCE_SECONDS = 1.0  # how long gpuctl's return waits for a daemon that does not answer
+TIME_LIMIT_STATUS = 124
+
+
+class Handle:
+    """gpuctl's side of the two pipes to its keeper."""
+
+    def __init__(self, pid: int, orders: int, answers: int) -> None:
+        self.pid, self.orders, self.answers = pid, orders, answers
+        self._command = 0
+
+    @property
+    def command(self) -> int:
+        """The pid of the process that waits to become the command."""
+        if not self._command:
+            self._command = int.from_bytes(os.read(self.answers, 4), "big")
+            os.set_blocking(self.answers, False)
+        if not self._command:
+            raise Refusal("cannot start a process for the command", "see whether you are at `ulimit -u`")
+        return self._command
+
+    def tell(self, message: Message) -> None:
+        try:
+            os.write(self.orders, wire.encode(message))
+        except BrokenPipeError:
+            pass  # its death is seen through SIGCHLD
+
+    def status(self) -> int | None:
+        try:
+            data = os.read(self.answers, 4)
+        except BlockingIOError:
+            return None
+        return int.from_bytes(data, "big", signed=True) if data else None
+
+    def dismiss(self) -> None:
+        """The command will not run."""
+        os.close(self.orders)
+        os.kill(self.pid, _signal.SIGCONT)
+        os.waitpid(self.pid, 0)
+
+
+def spawn(kind: str, argv: list[bytes], environment: dict[bytes, bytes], path: str, link: int) -> Handle:
+    """Fork the keeper, which forks the command's process. Both then wait for the grant."""
+    signals = command.Signals()
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    front = os.getpid()
+    try:
+        (orders_in, orders), (answers, answers_out) = os.pipe(), os.pipe()
+        pid = os.fork()
+    except OSError as error:
+        raise Refusal(f"cannot start a process: {error.strerror}", "see `ulimit -u` and `ulimit -n`") from None
+    if pid:
+        os.close(orders_in)
+        os.close(answers_out)
+        return Handle(pid, orders, answers)
+
+    try:
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        for fd in (orders, answers, link):
+            os.close(fd)
+        linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+        # Should the whole group be stopped when gpuctl is killed, the keeper must still wake to say so.
+        linux.prctl(linux.PR_SET_PDEATHSIG, _signal.SIGCONT)
+        gate_in, gate = os.pipe()
+        if (child := os.fork()) == 0:
+            for fd in (gate, orders_in, answers_out):
+                os.close(fd)
+            command.await_gate(gate_in, argv, environment, signals)
+        os.write(answers_out, child.to_bytes(4, "big"))
+        linux.close_all_but({orders_in, answers_out, gate, *([2] if sys.stderr else [])})
+        Keeper(kind, front, child, orders_in, answers_out).keep(gate, path)
+    except Exception as error:
+        terminal.say(f"cannot look after the command: {error}")
+    os._exit(125)
+
+
+class Keeper:
+    def __init__(self, kind: str, front: int, child: int, orders: int, answers: int) -> None:
+        self._kind, self._front, self._child = kind, front, child
+        self._orders, self._answers = orders, answers
+        self._buffer = bytearray()
+        self._front_waits = True
+        self._status: int | None = None
+        self._exited_at = 0.0
+        self._empty = False
+        self._settled = False
+        self._said_why = False
+        self._impatient = False
+
+    def keep(self, gate: int, path: str) -> NoReturn:
+        wakeup, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        _signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        _signal.signal(_signal.SIGCHLD, lambda *_: None)
+        # Every other signal stays blocked. One that is pending shows that the whole group was sent it.
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, {_signal.SIGCHLD})
+
+        while (start := wire.take(self._buffer, wire.MAX_REQUEST)) is None:
+            if not self._read_orders():
+                os.kill(self._child, _signal.SIGKILL)
+                os.waitpid(self._child, 0)
+                os._exit(0)
+        while _signal.sigtimedwait(_signal.valid_signals() - {_signal.SIGCHLD}, 0):
+            pass  # what came during the wait says nothing about later signals
+        try:
+            os.write(gate, msgpack.packb(start["variables"]))
+        except BrokenPipeError:
+            pass  # it was killed at the gate, which its status will show
+        os.close(gate)
+        self._job, self._reporter = start["job"], Reporter(path, start["job"], start["key"])
+        # `pkill gpuctl` must not reach the keeper too, or it would look like a signal to the whole group.
+        linux.rename(b"gpu-keeper job %d" % self._job)
+
+        while True:
+            self._step()
+            if self._empty and self._reporter.finished:
+                self._release_front(wake=False)
+                os._exit(0)
+            self._sleep(wakeup)
+
+    def _step(self) -> None:
+        reporter = self._reporter
+        while (order := wire.take(self._buffer, wire.MAX_REQUEST)) is not None:
+            self._pass_on(order["signal"], order["sender"])
+        self._reap()
+        status = self._status
+        if status is not None and not self._settled:
+            self._settled = self._empty or status < 0 or time.monotonic() >= self._exited_at + SETTLE_SECONDS
+            if self._settled and not self._empty and not reporter.standing.get("outcome"):
+                self._name_leftovers()
+        if status is not None and self._settled:
+            reporter.update(**{"exit_code" if status >= 0 else "signal": abs(status)}, empty=self._empty)
+        reporter.work()
+        self._relay()
+        if self._settled and not (self._empty and reporter.finished) and self._front_may_go():
+            self._release_front(wake=True)
+
+    def _front_may_go(self) -> bool:
+        """Whether gpuctl should return although the job has not quite ended."""
+        reporter = self._reporter
+        if reporter.failing or reporter.finished or self._impatient:
+            return True
+        if reporter.heard:
+            return self._kind == "shell" and reporter.standing["state"] == "running"
+        return time.monotonic() >= self._exited_at + SETTLE_SECONDS + SILENCE_SECONDS
+
+    def _sleep(self, wakeup: int) -> None:
+        reporter, now = self._reporter, time.monotonic()
+        poll = select.poll()
+        for fd in (wakeup, self._orders if self._front_waits else None, reporter.link):
+            if fd is not None:
+                poll.register(fd, select.POLLIN)
+        times = [] if reporter.due is None or reporter.finished else [reporter.due]
+        if self._status is not None and not self._settled:
+            times.append(self._exited_at + SETTLE_SECONDS)
+        elif self._status is not None and self._front_waits and not reporter.heard:
+            times.append(self._exited_at + SETTLE_SECONDS + SILENCE_SECONDS)
+        for fd, _ in poll.poll(max(0, min(times) - now) * 1000 if times else None):
+            if fd == wakeup:
+                os.read(wakeup, 4096)
+            elif fd == self._orders and not self._read_orders():
+                self._front_waits = False
+                if self._status is None:
+                    reporter.update(abandoned=True)
+
+    def _read_orders(self) -> bool:
+        data = os.read(self._orders, 1 << 16)
+        self._buffer += data
+        return bool(data)
+
+    def _pass_on(self, number: int, sender: int) -> None:
+        """Give the command a signal that gpuctl got, unless the command got it too."""
+        witnessed = _signal.sigtimedwait({number}, 0)
+        if self._status is not None:
+            self._impatient |= number in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT)
+            return
+        from_keyboard = not sender and number in (_signal.SIGINT, _signal.SIGQUIT)
+        to_group = from_keyboard or (witnessed is not None and witnessed.si_pid == sender)
+        try:
+            group = os.getpgid(self._child)
+            if not to_group:
+                os.kill(self._child, number)
+            elif group != os.getpgrp():
+                os.killpg(group, number)  # it has moved to a group of its own, as `timeout` and shells do
+        except (ProcessLookupError, PermissionError):
+            pass
+
+    def _reap(self) -> None:
+        try:
+            while (result := os.waitpid(-1, os.WNOHANG))[0]:
+                if result[0] == self._child and self._status is None:
+                    self._status, self._exited_at = os.waitstatus_to_exitcode(result[1]), time.monotonic()
+        except ChildProcessError:
+            self._empty = True
+
+    def _name_leftovers(self) -> None:
+        if not (left := linux.descendants()):
+            return
+        names = ", ".join(f"{readable(name)} (pid {pid})" for pid, name in left[:8]) + ", ..." * (len(left) > 8)
+        if self._kind == "shell":
+            terminal.say(f"job {self._job} keeps its GPUs until its background processes end: {names}")
+            terminal.say(f"to end them now, run `gpuctl cancel {self._job}`")
+        else:
+            terminal.say(f"ending {count(len(left), 'process')} that the command left behind: {names}")
+
+    def _relay(self) -> None:
+        reporter = self._reporter
+        while reporter.messages:
+            terminal.say(reporter.messages.pop(0))
+        if reporter.standing.get("outcome") in ("cancelled", "timeout") and not self._said_why:
+            self._said_why = True
+            terminal.say(f"ending job {self._job}: {reporter.standing['reason']}")
+
+    def _release_front(self, *, wake: bool) -> None:
+        """Tell gpuctl how to end. If the keeper stays, it lets go of the caller's stderr and folder."""
+        if self._front_waits:
+            self._front_waits = False
+            assert self._status is not None
+            status = TIME_LIMIT_STATUS if self._reporter.standing.get("outcome") == "timeout" else self._status
+            try:
+                os.write(self._answers, status.to_bytes(4, "big", signed=True))
+                if wake and os.getppid() == self._front:
+                    os.kill(self._front, _signal.SIGCHLD)
+            except OSError:
+                pass
+        if wake and sys.stderr:
+            os.close(2)
+            sys.stderr = None

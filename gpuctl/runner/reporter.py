@@ -1,0 +1,73 @@
+"""The keeper's line to the daemon. It never blocks, and repeats itself until it has been heard."""
+
+from __future__ import annotations
+
+import time
+
+from gpuctl import client
+from gpuctl.client import Away, Link
+from gpuctl.wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.client import Message
+
+FIRST_CONTACT = 0.1  # a command that ends sooner needs only one report
+FIRST_RETRY, LAST_RETRY = 0.02, 1.0
+
+
+class Reporter:
+    def __init__(self, path: str, job: int, key: str) -> None:
+        self._path = path
+        self._report: Message = {"job": job, "key": key}
+        self._unanswered = 0
+        self._backoff = FIRST_RETRY
+        self.link: Link | None = None
+        self.due: float | None = time.monotonic() + FIRST_CONTACT  # when to send the report next
+        self.standing: Message = {}  # the daemon's last word on the job
+        self.messages: list[str] = []  # from the daemon, for the user
+        self.failing = False  # the last attempt found no daemon, or one that cannot write
+        self.finished = False  # there is nothing more to tell, or nobody to tell it to
+
+    @property
+    def heard(self) -> bool:
+        return self.due is None and not self._unanswered
+
+    def update(self, **facts: object) -> None:
+        if not facts.items() <= self._report.items():
+            self._report.update(facts)
+            self.due, self.failing = time.monotonic(), False
+
+    def work(self) -> None:
+        """Send the report if it is due, and take in what has arrived."""
+        try:
+            if self.due is not None and self.due <= time.monotonic() and not self.finished:
+                self.link = self.link or Link(self._path)
+                self.link.send("report", self._report)
+                self.due, self._unanswered = None, self._unanswered + 1
+            while self.link and (message := self.link.receive(0)):
+                self._take(message)
+        except Refusal as refusal:
+            if self.link:
+                self.link.close()
+            self.link, self._unanswered = None, 0
+            stranger = not isinstance(refusal, Away) and refusal.code == "unknown"
+            self.finished = self.finished or stranger or client.is_gone_for_good(self._path)
+            self._retry()
+
+    def _take(self, message: Message) -> None:
+        if message.get("notice") == "message":
+            self.messages.append(message["text"])
+        elif "ok" in message or message.get("notice") == "standing":
+            self._unanswered -= "ok" in message
+            self.standing = message.get("ok", message)
+            if self.standing["kept"]:
+                self.failing, self._backoff = False, FIRST_RETRY
+                self.finished = self.standing["state"] not in ("running", "ending")
+            else:
+                self._retry()
+
+    def _retry(self) -> None:
+        self.failing = True
+        self.due = None if self.finished else time.monotonic() + self._backoff
+        self._backoff = min(2 * self._backoff, LAST_RETRY)

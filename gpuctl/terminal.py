@@ -1,0 +1,85 @@
+"""Output. Results go to stdout. gpuctl's own words go to stderr, and failing to say them never stops a job."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from gpuctl.units import printable
+from gpuctl.wire import Refusal
+
+
+def write(text: str) -> None:
+    # If stderr was closed at start-up, descriptor 2 may now be the socket.
+    if sys.stderr is not None:
+        try:
+            os.write(2, text.encode(errors="backslashreplace"))
+        except OSError:
+            pass
+
+
+def say(text: str) -> None:
+    write(f"gpuctl: {printable(text)}\n")
+
+
+def complain(refusal: Refusal) -> None:
+    write(Refusal(printable(refusal.message), printable(refusal.hint)).explain("gpuctl") + "\n")
+
+
+def emit(text: str) -> None:
+    """Print a result on stdout. A reader that has seen enough, as `head` has, ends gpuctl quietly."""
+    data = memoryview(text.encode(errors="backslashreplace"))
+    try:
+        while data and sys.stdout is not None:
+            data = data[os.write(1, data) :]
+    except BrokenPipeError:
+        os._exit(141)
+    except OSError as error:
+        raise Refusal(f"cannot write the output: {error.strerror}", "check where it is sent") from None
+
+
+def width(fd: int) -> int | None:
+    """The terminal's columns, or None if `fd` is not a terminal."""
+    try:
+        return os.get_terminal_size(fd).columns or 80
+    except OSError:
+        return None
+
+
+def shorten(text: str, room: int) -> str:
+    return text if len(text) <= room else text[: max(0, room - 3)] + "..."
+
+
+def _is_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(2) == os.getpgrp()
+    except OSError:
+        return True
+
+
+class StatusLine:
+    """One line that is rewritten on a terminal, and a line for each change anywhere else."""
+
+    def __init__(self) -> None:
+        self._text = ""
+        self._drawn = False
+
+    @property
+    def live(self) -> bool:
+        """Whether the line is redrawn in place. From the background that would spoil the shell's prompt."""
+        return width(2) is not None and os.environ.get("TERM") != "dumb" and _is_foreground()
+
+    def show(self, text: str, clock: str = "") -> None:
+        if self.live:
+            line = printable(f"gpuctl: {clock} {text}" if clock else f"gpuctl: {text}")
+            write(f"\r{shorten(line, (width(2) or 80) - 1)}\x1b[K")
+            self._drawn = True
+        elif text != self._text:
+            self._drawn = False
+            say(text)
+        self._text = text
+
+    def clear(self) -> None:
+        if self._drawn:
+            write("\r\x1b[K")
+        self._drawn = False

@@ -1,0 +1,1 @@
+"""What gpuctl prints for people."""

@@ -1,0 +1,124 @@
+"""`ls`: can I run, and who is in my way?"""
+
+from __future__ import annotations
+
+from gpuctl import client, terminal
+from gpuctl.terminal import shorten
+from gpuctl.units import GIB, commas, format_size, format_time, printable
+from gpuctl.views.text import as_json, command_line, table
+from gpuctl.wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.client import Message
+    from gpuctl.options import Values
+
+QUEUE_CUT = 20
+_NOISE = ("NVIDIA", "GeForce", "Tesla", "Generation", "HBM3", "HBM3e", "(simulated)")
+
+
+def ls(values: Values) -> None:
+    if values["free"] and values["json"]:
+        raise Refusal("cannot use --free with --json", 'in the JSON, a free GPU has "state": "free"', "usage")
+    limit = 0 if values["free"] else None if values["all"] or values["json"] else QUEUE_CUT
+    listing = fetch(values["mine"], limit)
+    if values["free"] or values["json"]:
+        for warning in listing["warnings"]:
+            terminal.say(warning)
+    if values["free"]:
+        free = commas(gpu["index"] for gpu in listing["gpus"] if gpu["state"] == "free")
+        terminal.emit(free + "\n" if free else "")
+    elif values["json"]:
+        terminal.emit(as_json({"gpus": listing["gpus"], "jobs": listing["jobs"]}))
+    else:
+        terminal.emit(render(listing, terminal.width(1) or 80))
+
+
+def fetch(mine: bool, limit: int | None) -> Message:
+    """The GPUs, the running jobs, and `limit` of the queued ones; all of them for None."""
+    listing = client.call("ls", {"mine": mine, "limit": limit})
+    jobs = {job["id"]: job for job in listing["jobs"]}
+    while limit is None and listing["more"]:
+        page = client.call("ls", {"mine": mine, "after": listing["after"]})
+        jobs.update((job["id"], job) for job in page["jobs"])
+        listing.update(more=page["more"], after=page["after"])
+    return {**listing, "jobs": list(jobs.values())}
+
+
+def render(listing: Message, width: int) -> str:
+    gpus, parts = listing["gpus"], []
+    if gpus:
+        rows = [["GPU", "MODEL", "MEMORY", "USE", "STATE", "WHO"], *map(_gpu_row, gpus)]
+        parts.append(_with_overflow(rows, width, right=(2, 3)))
+    jobs = sorted(listing["jobs"], key=lambda job: (job["place"] or 0, job["id"]))
+    if jobs:
+        more = [f"and {listing['more']} more waiting; --all lists them"] if listing["more"] else []
+        parts.append(_job_table(jobs, listing["now"], width) + more)
+    simulated = ["these GPUs are simulated"] if any(gpu["simulated"] for gpu in gpus) else []
+    notes = [f"warning: {text}" for text in listing["warnings"]]
+    notes += [f"note: {text}" for text in simulated + (listing["notes"] if gpus else [])]
+    parts.append([line for note in notes for line in _wrap(printable(note), width, 0)])
+    return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+
+
+def _wrap(text: str, width: int, indent: int) -> list[str]:
+    lines = [""]
+    for word in text.split(" "):
+        if lines[-1] and indent + len(lines[-1]) + 1 + len(word) > width:
+            lines.append("")
+        lines[-1] += f" {word}" if lines[-1] else word
+    return [" " * indent + line for line in lines]
+
+
+def _with_overflow(rows: list[list[str]], width: int, right: tuple[int, ...]) -> list[str]:
+    """A last cell that does not fit moves to the lines below its row: it is the reason, and is never cut."""
+    lines = []
+    for line, row in zip(table(rows, None, right), rows, strict=True):
+        last = printable(row[-1])
+        lines += [line] if len(line) <= width else [line[: len(line) - len(last)].rstrip(), *_wrap(last, width, 5)]
+    return lines
+
+
+def _gpu_row(gpu: Message) -> list[str]:
+    used, total = ("?" if gpu[key] is None else f"{gpu[key] / GIB:.1f}" for key in ("memory_used", "memory_total"))
+    return [
+        str(gpu["index"]),
+        shorten(" ".join(word for word in gpu["name"].split() if word not in _NOISE) or "GPU", 16),
+        "?" if total == "?" else f"{used}/{total}G",
+        "?" if gpu["utilization"] is None else f"{gpu['utilization']}%",
+        gpu["state"],
+        _who(gpu),
+    ]
+
+
+def _who(gpu: Message) -> str:
+    parts = [f"{user} #{job}" for user, job in zip(gpu["users"], gpu["jobs"], strict=True)]
+    others = [p for p in gpu["processes"] if p["kind"] == "compute" and p["job"] not in gpu["jobs"]]
+    if gpu["state"] in ("busy", "leased") and others:
+        for process in others[:3]:
+            memory = None if process["memory"] is None else format_size(process["memory"])
+            lease = f"job {process['job']}" if process["job"] else "no lease"
+            text = ", ".join(filter(None, (process["user"], f"pid {process['pid']}", memory, lease)))
+            parts.append(f"also {text}" if parts else text)
+        parts += [f"{len(others) - 3} more"] * (len(others) > 3)
+    elif gpu["reason"]:
+        parts.append(gpu["reason"])
+    return "; ".join(parts)
+
+
+def _job_table(jobs: list[Message], now: float, width: int) -> list[str]:
+    rows = [["JOB", "USER", "STATE", "GPUS", "TIME", "COMMAND"]]
+    for job in jobs:
+        gpus = f"need {job['demand']['gpus']}" if job["started"] is None else commas(job["gpus"]) or "-"
+        what = job["name"] or command_line(job["command"])
+        age = format_time(int(now - (job["started"] or job["submitted"])))
+        rows.append([str(job["id"]), shorten(job["user"], 12), job["state"], gpus, age, what[: 2 * width]])
+    lines, last_reason = table(rows, width), None
+    result = lines[:1]
+    for line, job in zip(lines[1:], jobs, strict=True):
+        result.append(line)
+        # A long queue mostly waits for one reason, which is given once.
+        if job["reason"] and (job["reason"] != last_reason or not job["place"]):
+            result += _wrap(printable("next; " * (job["place"] == 1) + job["reason"]), width, 5)
+        last_reason = job["reason"]
+    return result

@@ -1,0 +1,40 @@
+"""Tables and small pieces of text that the views share."""
+
+from __future__ import annotations
+
+import time
+
+from gpuctl.terminal import shorten
+from gpuctl.units import printable
+
+_SAFE = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789@%+=:,./_-")
+
+
+def table(rows: list[list[str]], width: int | None, right: tuple[int, ...] = ()) -> list[str]:
+    """Line up the columns. The last is cut to fit `width`."""
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
+    lines = []
+    for *cells, last in rows:
+        head = "".join(
+            (cell.rjust(widths[n]) if n in right else cell.ljust(widths[n])) + "  " for n, cell in enumerate(cells)
+        )
+        lines.append((head + (shorten(last, max(12, width - len(head))) if width else last)).rstrip())
+    return lines
+
+
+def command_line(words: list[str]) -> str:
+    """As it would be typed. `shlex` does the same, and imports `re`."""
+    return " ".join(
+        word if word and _SAFE.issuperset(word) else "'" + word.replace("'", "'\\''") + "'" for word in words
+    )
+
+
+def moment(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(seconds))
+
+
+def as_json(value: object) -> str:
+    import json
+
+    return json.dumps(value) + "\n"

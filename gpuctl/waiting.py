@@ -1,0 +1,157 @@
+"""Waits in the queue until GPUs are granted, through any number of daemon restarts."""
+
+from __future__ import annotations
+
+import os
+import time
+
+from gpuctl import client
+from gpuctl.client import Away, Link
+from gpuctl.terminal import StatusLine
+from gpuctl.units import format_time
+from gpuctl.wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from gpuctl.client import Message
+    from gpuctl.options import Values
+
+FIRST_CONTACT_SECONDS = 8.0  # for a daemon that is restarting just as the job is asked for
+SILENCE_SECONDS = 5.0  # before a daemon that does not answer is said to be away
+MAX_COMMAND = 1 << 16  # bytes of a command that are sent, for display
+
+
+def _demand(values: Values) -> Message:
+    ids, gpus = values["gpu_ids"] or [], values["gpus"]
+    return {
+        "gpus": (len(ids) or 1) if gpus is None else gpus,
+        "gpu_ids": ids,
+        "types": values["type"] or [],
+        "gpu_mem": values["gpu_mem"],
+        "time": values["time"],
+        "grace": values["grace"],
+    }
+
+
+def _for_display(command: list[bytes]) -> list[bytes]:
+    room = MAX_COMMAND
+    for number, word in enumerate(command):
+        if len(word) >= room:
+            return [*command[:number], word[:room] + b"..."]
+        room -= len(word) + 1
+    return command
+
+
+def _folder() -> bytes | None:
+    try:
+        return os.getcwdb()[:4096]
+    except OSError:
+        return None  # it was removed, which need not stop a command
+
+
+class Ticket:
+    """A place in the queue. Making one sends the request, so the caller can prepare while the daemon works."""
+
+    def __init__(self, kind: str, values: Values, command: list[bytes], script: list[int]) -> None:
+        self.path = client.find_socket()
+        self.key = os.urandom(16).hex()
+        self.job: int | None = None
+        self._request = {
+            "key": self.key,
+            "kind": kind,
+            "demand": _demand(values),
+            "command": _for_display(command),
+            "cwd": _folder(),
+            "name": values["name"],
+            "script": script,
+        }
+        self._begun = time.monotonic()
+        self._max_wait: float | None = values["max_wait"]
+        self._line = StatusLine()
+        self._reason = ""
+        patience = FIRST_CONTACT_SECONDS if self._max_wait is None else min(FIRST_CONTACT_SECONDS, self._max_wait)
+        self.link = client.connect(self.path, patience)
+        self.link.send("ask", self._request)
+
+    def wait(self, take: Callable[[], Message]) -> Message:
+        """Return the grant. `take` answers an offer, usually through `self.take`."""
+        try:
+            while True:
+                try:
+                    return self._follow(take)
+                except Away as away:
+                    self._reconnect(away)
+        finally:
+            self._line.clear()
+
+    def take(self, fields: Message) -> Message:
+        return self.link.call("take", {"job": self.job, "key": self.key, **fields})
+
+    def withdraw(self, *, timed_out: bool = False) -> None:
+        """Without a daemon to tell, a queued job still ends when this process does."""
+        try:
+            self.link.call("withdraw", {"job": self.job, "key": self.key, "timed_out": timed_out}, SILENCE_SECONDS)
+        except Refusal:
+            pass
+
+    def _follow(self, take: Callable[[], Message]) -> Message:
+        message: Message | None = {"notice": "standing", **self.link.reply(SILENCE_SECONDS)}
+        waiting = ""
+        while True:
+            kind = message["notice"] if message and "notice" in message else None
+            if message and kind == "standing":
+                self.job = message["job"]
+                if message["outcome"]:
+                    why = f"job {self.job} did not start: {message['reason']}"
+                    raise Refusal(why, f"see its events with `gpuctl show {self.job}`")
+            elif kind == "offer":
+                if (grant := take())["granted"]:
+                    return grant
+                waiting = ""
+            elif message and kind == "waiting":
+                place, self._reason = message["place"], message["reason"]
+                waiting = f"job {self.job} is waiting, {'next in line' if place == 1 else f'place {place}'}"
+            # What has already arrived comes first: it may be the offer.
+            if (message := self.link.notice(0 if waiting else None)) is None:
+                self._give_up_if_due()
+                self._show(f"{waiting}: {self._reason}")
+                message = self.link.notice(self._nap())
+
+    def _left(self) -> float | None:
+        return None if self._max_wait is None else self._begun + self._max_wait - time.monotonic()
+
+    def _nap(self) -> float | None:
+        naps = [nap for nap in (self._left(), 1.0 if self._line.live else None) if nap is not None]
+        return min(naps, default=None)
+
+    def _show(self, text: str) -> None:
+        self._line.show(text, clock=f"[{format_time(int(time.monotonic() - self._begun))}]")
+
+    def _give_up_if_due(self) -> None:
+        if (left := self._left()) is not None and left <= 0:
+            self.withdraw(timed_out=True)
+            when = f"within {format_time(self._max_wait)}" if self._max_wait else "now"
+            hint = "see who is in the way with `gpuctl ls`, or allow a longer --max-wait"
+            raise Refusal(f"cannot start {when}: {self._reason}", hint, "max-wait")
+
+    def _reconnect(self, away: Away) -> None:
+        """The request's key makes it safe to ask again, whatever the last daemon had done with it."""
+        self.link.close()
+        since, pause = time.monotonic(), 0.02
+        while True:
+            self._reason = "gpud is away"
+            self._give_up_if_due()
+            if client.is_gone_for_good(self.path):
+                raise away
+            if time.monotonic() > since + 1 or isinstance(away, client.Silent):
+                self._show("gpud is away; waiting for it to come back, with no loss of place")
+            time.sleep(pause)
+            pause = min(1.5 * pause, 0.5)
+            try:
+                self.link = Link(self.path)
+            except Away:
+                continue
+            self.link.send("ask", {**self._request, "job": self.job})
+            return

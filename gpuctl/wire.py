@@ -1,0 +1,77 @@
+"""The frames that gpuctl and gpud exchange. docs/protocol.md describes what they carry.
+
+A frame is a four-byte big-endian length, then one msgpack map. Every `gpuctl run` loads this module, so
+it imports as little as it can.
+"""
+
+from __future__ import annotations
+
+import os
+
+import msgpack
+
+from gpuctl import __version__
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+RELEASE = __version__
+VERSION = 1  # of the protocol
+MAX_REQUEST = 1 << 20
+MAX_REPLY = 1 << 30
+SYSTEM_SOCKET = "/run/gpud/gpud.sock"
+# sockaddr_un holds 108 bytes. Longer paths are reached through /proc/self/fd.
+MAX_SOCKET_PATH = 107
+
+
+class Refusal(Exception):
+    """Something that cannot be done, in words for a person: what and why, then what to do next."""
+
+    def __init__(self, message: str, hint: str = "", code: str = "refused") -> None:
+        super().__init__(message)
+        self.message = message
+        self.hint = hint
+        self.code = code
+
+    def explain(self, program: str) -> str:
+        return f"{program}: {self.message}" + (f"\nhint: {self.hint}" if self.hint else "")
+
+
+def private_socket() -> str | None:
+    """Where the daemon of an ordinary user listens by default."""
+    folder = os.environ.get("XDG_RUNTIME_DIR")
+    return os.path.join(folder, "gpud.sock") if folder else None
+
+
+def encode(message: dict[str, Any]) -> bytes:
+    body: bytes = msgpack.packb(message)
+    return len(body).to_bytes(4, "big") + body
+
+
+def take(buffer: bytearray, limit: int) -> dict[str, Any] | None:
+    """Remove the first whole frame from `buffer` and return its message, or None if more must arrive."""
+    if len(buffer) < 4:
+        return None
+    size = int.from_bytes(buffer[:4], "big")
+    if size > limit:
+        raise _bad_frame(f"it is {size} bytes long, and the limit is {limit}")
+    if len(buffer) < 4 + size:
+        return None
+    body = buffer[4 : 4 + size]
+    del buffer[: 4 + size]
+    try:
+        message = msgpack.unpackb(body)
+    except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
+        raise _bad_frame("it is not valid msgpack") from None
+    if not isinstance(message, dict):
+        raise _bad_frame("it is not a map")
+    return message
+
+
+def _bad_frame(why: str) -> Refusal:
+    return Refusal(
+        f"cannot read the frame: {why}",
+        "a frame is a 4-byte big-endian length, then one msgpack map",
+        "protocol",
+    )

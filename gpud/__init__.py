@@ -1,0 +1,1 @@
+"""The daemon that owns the allocation table of a shared GPU server."""

@@ -1,0 +1,122 @@
+"""The `gpud` command."""
+
+import logging
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+from gpuctl.wire import RELEASE, Refusal
+from gpud import settings, trial
+from gpud.devices.simulated import ready_made
+from gpud.server import serve as server
+from gpud.store import repair as journal_tools
+from gpud.store.folder import Folder
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Config = Annotated[
+    Path | None, typer.Option(metavar="FILE", help=f"The settings. Default for root: {settings.SYSTEM_FILE}.")
+]
+StateDir = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help=f"Where jobs are kept. Default for root: {server.SYSTEM_STATE}."),
+]
+Simulate = Annotated[
+    str | None,
+    typer.Option(metavar="N|FILE", help=f"Simulate GPUs: a number, a file, or one of {', '.join(ready_made())}."),
+]
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"gpud {RELEASE}")
+        raise typer.Exit
+
+
+@app.callback()
+def _gpud(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """The daemon that shares this machine's GPUs. People use it through gpuctl."""
+
+
+@app.command()
+def serve(
+    config: Config = None,
+    socket: Annotated[Path | None, typer.Option(metavar="PATH", help="Where to listen.")] = None,
+    state_dir: StateDir = None,
+    simulate: Simulate = None,
+) -> None:
+    """Run the daemon in the foreground.
+
+    As root it serves everyone who may open its socket; otherwise only its own user. Stopping it harms no job.
+    """
+    root = os.geteuid() == 0
+    server.log_to_stderr(logging.INFO)
+    server.serve(
+        server.Options(
+            config or (settings.SYSTEM_FILE if root else None),
+            socket or server.default_socket(),
+            state_dir or server.default_state_dir(),
+            simulate,
+            shared=root,
+        )
+    )
+    _leave(0)
+
+
+@app.command("try", context_settings={"allow_interspersed_args": False})
+def try_(
+    command: Annotated[list[str] | None, typer.Argument(metavar="[--] [CMD]...", help="Default: your shell.")] = None,
+    simulate: Simulate = None,
+) -> None:
+    """Run a private daemon for as long as CMD lasts.
+
+    It needs no root, and leaves nothing behind.
+    """
+    _leave(trial.run(simulate, command or []))
+
+
+@app.command()
+def journal(
+    state_dir: StateDir = None,
+    repair: Annotated[bool, typer.Option("--repair", help="Salvage it, keeping the original.")] = False,
+) -> None:
+    """Print the journal as JSON lines, or salvage a damaged one."""
+    folder = Folder(state_dir or server.default_state_dir())
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        for line in journal_tools.repair(folder, time.time()) if repair else journal_tools.json_lines(folder):
+            print(line)
+    except OSError as error:
+        hint = "run it as the daemon's user, and name the folder with --state-dir"
+        raise Refusal(f"cannot use {error.filename or folder.path}: {error.strerror}", hint) from None
+
+
+def _leave(status: int) -> NoReturn:
+    """Exit at once, with no wait for open connections or hung look-ups. Below 0, die of that signal."""
+    if status < 0:
+        with suppress(OSError):
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-status})
+        os.kill(os.getpid(), -status)
+    os._exit(status if status >= 0 else 128 - status)
+
+
+def main() -> None:
+    try:
+        app(prog_name="gpud")
+    except Refusal as refusal:
+        print(refusal.explain("gpud"), file=sys.stderr)
+        sys.exit(2 if refusal.code == "usage" else 1)

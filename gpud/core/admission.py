@@ -1,0 +1,116 @@
+"""Lets a job into the queue, or refuses at once one that could never start."""
+
+from dataclasses import replace
+
+from gpuctl.units import MAX_TIME, commas, count, format_size, format_time
+from gpuctl.wire import Refusal
+from gpud.core.model import Demand, Gpu, Now, Process, Spec
+from gpud.core.records import Queued
+from gpud.core.table import Table, is_named
+
+MAX_NAME = 256
+MAX_CHOICES = 256  # of --gpu-ids or --type
+
+
+def admit(table: Table, spec: Spec, lineage: tuple[Process, ...], now: Now) -> Queued:
+    """`lineage` is the calling process and its ancestors."""
+    for job in table.enclosing(lineage):
+        if job.spec.kind != "request" and job.holds:
+            raise Refusal(
+                f"cannot ask for GPUs inside job {job.id}, which holds GPU {commas(job.indices)}: "
+                "it could wait for itself",
+                "run the command without gpuctl to use this job's GPUs, or ask from outside the job",
+            )
+    _check_limits(table, spec)
+    demand = replace(spec.demand, gpu_ids=_resolve(table, spec.demand))
+    _check_feasible(table, demand)
+    return Queued(now.wall, table.state.next_job, replace(spec, demand=demand))
+
+
+def suits(gpu: Gpu, demand: Demand) -> bool:
+    """Whether `gpu`, when empty, is one that the job could run on."""
+    return (
+        (not demand.gpu_ids or gpu.uuid in demand.gpu_ids)
+        and _has_type(gpu, demand)
+        and (not demand.gpu_mem or (gpu.memory_total or 0) >= demand.gpu_mem)
+    )
+
+
+def _has_type(gpu: Gpu, demand: Demand) -> bool:
+    return not demand.types or any(text.lower() in gpu.name.lower() for text in demand.types)
+
+
+def _check_limits(table: Table, spec: Spec) -> None:
+    demand, cap = spec.demand, table.policy.max_grace
+    if min(demand.gpus, demand.gpu_mem or 0, demand.grace or 0) < 0:
+        raise Refusal("cannot ask for a negative amount", "use 0 or more", "usage")
+    if demand.time is not None and not 0 < demand.time <= MAX_TIME:
+        raise Refusal("cannot set that time limit", "give a time above 0, or leave out --time", "usage")
+    if len(spec.name or "") > MAX_NAME:
+        raise Refusal("cannot use so long a name", f"keep --name to {MAX_NAME} characters", "usage")
+    if max(len(demand.gpu_ids), len(demand.types)) > MAX_CHOICES:
+        raise Refusal("cannot choose among so many", f"name at most {MAX_CHOICES} GPUs or types", "usage")
+    if demand.grace is not None and demand.grace > cap:
+        raise Refusal(
+            f"cannot allow a grace period of {format_time(demand.grace)}: the cap here is {format_time(cap)}",
+            f"use --grace {format_time(cap)}, or ask an admin to raise max_grace",
+        )
+
+
+def _resolve(table: Table, demand: Demand) -> tuple[str, ...]:
+    if demand.gpus and not table.state.gpus:
+        raise Refusal(
+            f"cannot grant {count(demand.gpus, 'GPU')}: {table.problem or 'this machine has none'}",
+            "see whether nvidia-smi works; to try gpud without a GPU, start it with --simulate 2",
+        )
+    gpus = table.managed()
+    uuids: list[str] = []
+    for name in demand.gpu_ids:
+        found = [gpu.uuid for gpu in gpus if is_named(gpu, name)]
+        if len(found) != 1:
+            why = "it fits several" if found else f"the GPUs here are {commas(g.index for g in gpus)}"
+            raise Refusal(f"cannot grant GPU {name!r}: {why}", "see their numbers with `gpuctl ls`")
+        if found[0] in uuids:
+            raise Refusal(f"cannot grant GPU {name} twice", "name each GPU once in --gpu-ids", "usage")
+        uuids += found
+    if uuids and len(uuids) != demand.gpus:
+        raise Refusal(
+            f"cannot grant {count(demand.gpus, 'GPU')} when --gpu-ids names {len(uuids)}",
+            "leave out -n: --gpu-ids already says how many",
+            "usage",
+        )
+    return tuple(uuids)
+
+
+def _check_feasible(table: Table, demand: Demand) -> None:
+    managed = table.managed()
+    whole = [gpu for gpu in managed if not (gpu.uuid in table.samples and table.samples[gpu.uuid].mig)]
+    suitable = [gpu for gpu in whole if suits(gpu, demand)]
+    if len(suitable) >= demand.gpus:
+        return
+
+    asked = count(demand.gpus, "GPU")
+    named = [gpu for gpu in whole if not demand.gpu_ids or gpu.uuid in demand.gpu_ids]
+    typed = [gpu for gpu in named if _has_type(gpu, demand)]
+    if len(named) < demand.gpus:
+        subject = "this machine has" if len(managed) == len(table.state.gpus) else "gpud manages"
+        mig = f", {len(managed) - len(whole)} of them split by MIG" if len(whole) < len(managed) else ""
+        hint = f"ask for at most {len(whole)}" if whole and not demand.gpu_ids else "see `gpuctl ls`"
+        raise Refusal(f"cannot grant {asked}: {subject} {len(managed)}{mig}", hint)
+    if len(typed) < demand.gpus:
+        models = [gpu.name for gpu in named]
+        listed = ", ".join(f"{models.count(model)} x {model}" for model in dict.fromkeys(models))
+        raise Refusal(
+            f"cannot grant {asked} of type {commas(demand.types)!r}: {len(typed) or 'none'} found",
+            f"--type takes part of a model's name; the choice is {listed}",
+        )
+    assert demand.gpu_mem
+    sizes = sorted((gpu.memory_total for gpu in typed if gpu.memory_total), reverse=True)
+    asked += f" with {format_size(demand.gpu_mem)}"
+    if len(sizes) < demand.gpus:
+        raise Refusal(f"cannot grant {asked}: the driver does not report their memory", "leave out --gpu-mem")
+    most = sizes[demand.gpus - 1]
+    raise Refusal(
+        f"cannot grant {asked}: the most to be had is {format_size(most)}",
+        f"ask for at most --gpu-mem {most >> 20}M",
+    )

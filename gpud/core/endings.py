@@ -1,0 +1,147 @@
+"""Every way in which a job ends. Each function returns the records that say so.
+
+A job with processes of its own goes through `ending`, and ends when none is left. The holder of a
+`request` may be a login shell, so it is never signalled: that job stays `ending` until the script lets go.
+"""
+
+from signal import Signals
+
+from gpuctl.units import commas, format_time
+from gpuctl.wire import Refusal
+from gpud.core.model import Job, Now, Outcome
+from gpud.core.records import Booted, Ended, Ending, Exited, Record, Released
+from gpud.core.table import Table
+
+
+def _ending(job: Job, outcome: Outcome, reason: str, now: Now) -> list[Record]:
+    """The first cause stands: a job that is already ending keeps its reason and its deadline."""
+    assert job.lease
+    if job.state != "running":
+        return []
+    return [Ending(now.wall, job.id, outcome, reason, kill_at=now.uptime + job.lease.grace)]
+
+
+def _ended(table: Table, job: Job, outcome: Outcome, reason: str, now: Now) -> list[Record]:
+    if job.outcome and job.reason:
+        outcome, reason = job.outcome, job.reason
+    return [Ended(now.wall, job.id, outcome, reason, table.peaks.get(job.id))]
+
+
+def cancel(table: Table, job: Job, reason: str, now: Now, *, force: bool = False) -> list[Record]:
+    if not job.live:
+        return []
+    if job.state == "queued" or (force and job.spec.kind == "request"):
+        return _ended(table, job, "cancelled", reason, now)
+    if force:
+        return [Ending(now.wall, job.id, job.outcome or "cancelled", job.reason or reason, now.uptime)]
+    return _ending(job, "cancelled", reason, now)
+
+
+def time_up(table: Table, job: Job, now: Now) -> list[Record]:
+    limit = format_time(job.spec.demand.time or 0)
+    return _ending(job, "timeout", f"it reached its time limit of {limit}", now)
+
+
+def _verdict(exit_code: int | None, signal: int | None) -> tuple[Outcome, str]:
+    if signal is None:
+        return "failed" if exit_code else "done", f"exit status {exit_code}"
+    name = next((known.name for known in Signals if known == signal), f"signal {signal}")
+    return "failed", f"killed by {name}"
+
+
+def report(
+    table: Table, job: Job, exit_code: int | None, signal: int | None, empty: bool, abandoned: bool, now: Now
+) -> list[Record]:
+    """What follows from a keeper's account of its job. Keepers repeat themselves after a reconnection."""
+    if not job.live:
+        return []
+    records: list[Record] = []
+    exited = exit_code is not None or signal is not None
+    if exited and not job.exited:
+        records.append(Exited(now.wall, job.id, exit_code, signal))
+    if abandoned:
+        outcome, reason = _client_lost(job)
+    elif exited:
+        outcome, reason = _verdict(exit_code, signal)
+    else:
+        return records
+    if empty:
+        return records + _ended(table, job, outcome, reason, now)
+    if job.spec.kind == "shell" and not abandoned:
+        return records  # its background processes keep the lease
+    return records + _ending(job, outcome, reason, now)
+
+
+def _client_lost(job: Job) -> tuple[Outcome, str]:
+    return "lost", f"its gpuctl (pid {job.spec.client.pid}) was killed"
+
+
+def waiter_gone(table: Table, job: Job, now: Now) -> list[Record]:
+    return _ended(table, job, "cancelled", "its caller went away while it waited", now)
+
+
+def holders_gone(table: Table, job: Job, now: Now) -> list[Record]:
+    if job.spec.kind == "request":
+        return _ended(table, job, "done", "its script ended", now)
+    return _ending(job, *(_verdict(job.exit_code, job.signal) if job.exited else _client_lost(job)), now)
+
+
+def emptied(table: Table, job: Job, now: Now) -> list[Record]:
+    """None of an ending job's processes is left."""
+    return _ended(table, job, *_client_lost(job), now) if job.live else []
+
+
+def rebooted(table: Table, boot_id: str, now: Now) -> list[Record]:
+    records: list[Record] = []
+    for job in [*table.state.running.values(), *table.state.queue.values()]:
+        records += _ended(table, job, "lost", "the machine was restarted", now)
+    return [*records, Booted(now.wall, boot_id)]
+
+
+def release(table: Table, job: Job, indices: set[int], now: Now) -> list[Record]:
+    """Give back the GPUs at `indices`, or all of the job's if none is named."""
+    if job.spec.kind != "request":
+        raise Refusal(
+            f"cannot release job {job.id}: its GPUs stay with its command until that ends",
+            f"end it with `gpuctl cancel {job.id}`",
+        )
+    if not job.live:
+        return []
+    if job.state == "queued":
+        raise Refusal(f"cannot release job {job.id}: it is still waiting", f"end it with `gpuctl cancel {job.id}`")
+    if strange := indices - set(job.indices):
+        raise Refusal(
+            f"cannot release GPU {commas(sorted(strange))}: job {job.id} holds {commas(job.indices) or 'none'}",
+            "see who holds what with `gpuctl ls`",
+        )
+    if not indices or indices == set(job.indices):
+        return _ended(table, job, "done", "released", now)
+    return [Released(now.wall, job.id, tuple(hold.uuid for hold in job.holds if hold.index in indices))]
+
+
+def release_held(table: Table, uid: int, pids: tuple[int, ...], indices: set[int], now: Now) -> list[Record]:
+    """Release for a script that names no job. `pids` are the script's processes, nearest first."""
+    held: dict[int, Job] = {}
+    for pid in pids:
+        for job in table.state.running.values():
+            if (job.spec.kind, job.spec.uid) == ("request", uid) and any(p.pid == pid for p in job.spec.script):
+                held[job.id] = job
+        if held and not indices:
+            break  # each of several background functions means its own lease
+
+    by_job = "see your leases with `gpuctl ls --mine`, and name one with `gpuctl release --job ID`"
+    if indices:
+        if strange := indices - {index for job in held.values() for index in job.indices}:
+            what = f"GPU {commas(sorted(strange))}"
+            raise Refusal(f"cannot release {what}: this script does not hold it", by_job)
+        parts = [(job, indices & set(job.indices)) for job in held.values()]
+        return [record for job, part in parts if part for record in release(table, job, part, now)]
+    if not held:
+        raise Refusal("cannot release: this script holds no lease", by_job)
+    if len(held) > 1:
+        leases = ", ".join(f"job {job.id} (GPU {commas(job.indices) or 'none'})" for job in held.values())
+        raise Refusal(
+            f"cannot tell which lease to release: this script holds {leases}",
+            "name the GPUs, as in `gpuctl release $GPUS`, or use --job ID",
+        )
+    return release(table, next(iter(held.values())), set(), now)

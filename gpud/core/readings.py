@@ -1,0 +1,93 @@
+"""Takes in a reading of the GPUs, and says what follows from it."""
+
+from dataclasses import replace
+
+from gpud.core.conditions import awaits_reading, condition, leftover
+from gpud.core.model import Gpu, Now, Reading, Sample
+from gpud.core.records import Cleared, Inventory, Noted, Record
+from gpud.core.table import Table
+
+# A driver takes a moment to free a dead process's memory. That is not worth a line in the audit trail.
+STUCK_AFTER = 3.0
+
+
+def observe(table: Table, reading: Reading, begun_before_event: int, now: Now) -> list[Record]:
+    """Make `reading` the table's view. `begun_before_event` is what `next_event` was when it began."""
+    records: list[Record] = []
+    if reading.problem != table.problem and (reading.problem or table.read_after):
+        text = f"grants are paused: {reading.problem}" if reading.problem else "the GPUs can be read again"
+        records.append(Noted(now.wall, "paused" if reading.problem else "resumed", text))
+    table.problem, table.read_after = reading.problem, begun_before_event
+    table.samples = {}
+    if reading.problem:
+        return records
+
+    table.samples = {s.gpu.uuid: s for s in _identified(table, reading.samples) if s.gpu}
+    table.seen.update(table.samples)
+    gpus = _inventory(table)
+    if gpus != table.state.gpus:
+        records.append(Inventory(now.wall, tuple(gpus.values())))
+    records += [Cleared(now.wall, uuid) for uuid in table.state.vacancies if not leftover(table, uuid)]
+    _track_peaks(table)
+    return records
+
+
+def _identified(table: Table, samples: tuple[Sample, ...]) -> list[Sample]:
+    """A lost GPU may not even give its UUID. It is then the one remembered at that index."""
+    answering = {sample.gpu.uuid for sample in samples if sample.gpu}
+    silent = {gpu.index: gpu for gpu in table.known() if gpu.uuid not in answering}
+    identified = []
+    for sample in samples:
+        gpu = sample.gpu or silent.get(sample.index)
+        identified.append(replace(sample, gpu=gpu or Gpu(f"unknown-{sample.index}", sample.index, "unknown GPU")))
+    return identified
+
+
+def _inventory(table: Table) -> dict[str, Gpu]:
+    """The GPUs listed now, and those that have vanished but that people will still look for."""
+    gpus = {uuid: sample.gpu for uuid, sample in table.samples.items() if sample.gpu}
+    taken = {gpu.index for gpu in gpus.values()}
+    for uuid, gpu in table.state.gpus.items():
+        missed = uuid in table.state.owners or (uuid in table.seen and gpu.index not in taken)
+        if uuid not in gpus and missed:
+            gpus[uuid] = gpu
+    return gpus
+
+
+def _track_peaks(table: Table) -> None:
+    used: dict[int, int] = {}
+    for uuid, job in table.state.owners.items():
+        for tenant in table.tenants(uuid):
+            if tenant.memory is not None and table.job_of(tenant, uuid) is job:
+                used[job.id] = used.get(job.id, 0) + tenant.memory
+    for id, memory in used.items():
+        table.peaks[id] = max(memory, table.peaks.get(id, 0))
+
+
+def news(table: Table, now: Now) -> list[Record]:
+    """Audit lines for GPUs that have got into trouble or out of it.
+
+    `table.troubles` holds each troubled GPU's state, and when to report it; None once it is reported.
+    """
+    if table.problem:
+        return []
+    records: list[Record] = []
+    for gpu in table.managed():
+        if awaits_reading(table, gpu.uuid):
+            continue
+        current = condition(table, gpu)
+        state, due = table.troubles.get(gpu.uuid, (None, now.uptime))
+        if current.state not in ("busy", "stuck", "faulty"):
+            table.troubles.pop(gpu.uuid, None)
+            if due is None:
+                text = f"GPU {gpu.index} is no longer {state}"
+                records.append(Noted(now.wall, "recovered", text, gpus=(gpu.index,)))
+            continue
+        if current.state != state:
+            due = now.uptime + (STUCK_AFTER if current.state == "stuck" else 0)
+        if due is not None and due <= now.uptime:
+            text = f"GPU {gpu.index} is {current.state}: {current.reason}"
+            records.append(Noted(now.wall, current.state, text, gpus=(gpu.index,)))
+            due = None
+        table.troubles[gpu.uuid] = (current.state, due)
+    return records

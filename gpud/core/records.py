@@ -1,0 +1,125 @@
+"""The records of the journal. Each states a decision already taken, so replay decides nothing again."""
+
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from gpud.core import plain
+from gpud.core.model import Gpu, Lease, Outcome, Spec
+
+
+@dataclass(frozen=True, slots=True)
+class Booted:
+    """The machine has a new boot id. Remembered pids and GPU indices mean nothing now."""
+
+    at: float
+    boot_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    """The GPUs of this boot, kept so that a daemon that starts with a broken driver still knows them."""
+
+    at: float
+    gpus: tuple[Gpu, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Queued:
+    at: float
+    job: int
+    spec: Spec
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    """`uid` and `key` repeat the job's, so that a repair can keep the lease even if its Queued is lost."""
+
+    at: float
+    job: int
+    lease: Lease
+    uid: int
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Exited:
+    """The command has ended. Processes that it started may still run."""
+
+    at: float
+    job: int
+    exit_code: int | None
+    signal: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """The job's processes get SIGTERM now, and SIGKILL at `kill_at`."""
+
+    at: float
+    job: int
+    outcome: Outcome
+    reason: str
+    kill_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Released:
+    """A script gave back some of its GPUs, and keeps the others."""
+
+    at: float
+    job: int
+    uuids: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Ended:
+    at: float
+    job: int
+    outcome: Outcome
+    reason: str
+    peak_gpu_memory: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Cleared:
+    """A reading showed that the last holder has left this GPU."""
+
+    at: float
+    uuid: str
+
+
+@dataclass(frozen=True, slots=True)
+class Noted:
+    """An event for the audit trail that changes no state."""
+
+    at: float
+    kind: str
+    text: str
+    job: int | None = None
+    user: str | None = None
+    gpus: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Repaired:
+    """Ids below `next_job` may have been given out in a part of the journal that was lost."""
+
+    at: float
+    next_job: int
+
+
+Record = Booted | Inventory | Queued | Started | Exited | Ending | Released | Ended | Cleared | Noted | Repaired
+
+_BY_NAME: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in get_args(Record)}
+
+
+def dump(record: Record) -> dict[str, Any]:
+    return {"record": type(record).__name__.lower(), **plain.dump(record)}
+
+
+def load(data: dict[str, Any]) -> Record:
+    fields = dict(data)
+    name = fields.pop("record", None)
+    if name not in _BY_NAME:
+        raise plain.Mismatch(f"record {name!r} is unknown")
+    return plain.load(_BY_NAME[name], fields)

@@ -1,0 +1,90 @@
+"""The allocation table: the durable state, and beside it what a restart may forget."""
+
+from dataclasses import dataclass, field
+
+from gpud.core.model import Gpu, Job, Process, Sample, Tenant
+from gpud.core.state import State
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The settings that bear on decisions."""
+
+    gpus: tuple[str, ...] | None = None  # indices or UUIDs to manage; None for all
+    grace: float = 30
+    max_grace: float = 600
+
+
+@dataclass(frozen=True)
+class Offer:
+    """GPUs set aside for a waiter until it takes them. Nothing runs on an offer, so it is not journalled."""
+
+    uuids: tuple[str, ...]
+    expires: float  # uptime
+
+
+@dataclass
+class Table:
+    state: State
+    policy: Policy = field(default_factory=Policy)
+
+    # From the last reading.
+    samples: dict[str, Sample] = field(default_factory=dict)
+    problem: str | None = "the GPUs have not been read yet"
+    read_after: int = 0  # the reading began after every event with a lower number
+    seen: set[str] = field(default_factory=set)  # the GPUs that any reading has listed
+    peaks: dict[int, int] = field(default_factory=dict)
+    troubles: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # see readings.py
+
+    slow: bool = False  # the reading under way is taking long
+    unwritable: str | None = None  # why the last write to the journal failed
+
+    offers: dict[int, Offer] = field(default_factory=dict)
+    absent: set[int] = field(default_factory=set)  # waiters that let an offer lapse; they keep their place
+
+    @property
+    def paused(self) -> str | None:
+        """Why nothing is being granted."""
+        return self.unwritable or self.problem or ("the NVIDIA driver is slow to answer" if self.slow else None)
+
+    def managed(self) -> list[Gpu]:
+        """The GPUs that may be granted, by index."""
+        names = self.policy.gpus
+        return [gpu for gpu in self.known() if names is None or any(is_named(gpu, name) for name in names)]
+
+    def known(self) -> list[Gpu]:
+        return sorted(self.state.gpus.values(), key=lambda gpu: gpu.index)
+
+    def offered(self, uuid: str) -> Job | None:
+        return next((self.state.jobs[id] for id, offer in self.offers.items() if uuid in offer.uuids), None)
+
+    def tenants(self, uuid: str) -> tuple[Tenant, ...]:
+        sample = self.samples.get(uuid)
+        return (sample.tenants if sample else None) or ()
+
+    def enclosing(self, lineage: tuple[Process, ...]) -> list[Job]:
+        """The running jobs that have a holder in `lineage`, nearest first."""
+        return [
+            job
+            for process in lineage
+            for job in self.state.running.values()
+            if job.lease and process in job.lease.holders
+        ]
+
+    def job_of(self, tenant: Tenant, uuid: str) -> Job | None:
+        """The job that a process on this GPU belongs to. A script may hold several leases."""
+        jobs = self.enclosing(tenant.lineage)
+        owner = self.state.owners.get(uuid)
+        return owner if any(job is owner for job in jobs) else next(iter(jobs), None)
+
+    def forget(self, job: int) -> None:
+        """Drop what was kept for a job that has started or ended."""
+        self.offers.pop(job, None)
+        self.peaks.pop(job, None)
+        self.absent.discard(job)
+
+
+def is_named(gpu: Gpu, name: str) -> bool:
+    """Whether `name` is this GPU's index, its UUID, or the start of its UUID, as CUDA allows."""
+    name = name.lower()
+    return name == str(gpu.index) or (name.startswith("gpu-") and gpu.uuid.lower().startswith(name))

@@ -1,0 +1,1 @@
+"""Reads GPUs, real or simulated, from a process of their own."""

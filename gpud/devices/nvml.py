@@ -1,0 +1,153 @@
+"""Reads real GPUs. Only the probe process imports this."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+import pynvml
+
+from gpud.core.model import Gpu, Reading, Sample, Tenant
+
+T = TypeVar("T")
+
+# These mean that a device or driver does not have the figure. Any other error is a fault.
+_UNAVAILABLE = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+)
+# These are about the driver, whichever call gives them.
+_DRIVER_PROBLEMS = {
+    pynvml.NVML_ERROR_LIBRARY_NOT_FOUND: "no NVIDIA driver is installed (libnvidia-ml.so.1 was not found)",
+    pynvml.NVML_ERROR_DRIVER_NOT_LOADED: "the NVIDIA driver is not loaded",
+    pynvml.NVML_ERROR_UNINITIALIZED: "the NVIDIA driver was unloaded",
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: (
+        "driver/library version mismatch: the NVIDIA driver was upgraded, and needs a reload or a reboot"
+    ),
+}
+_GPU_FAULTS = {
+    pynvml.NVML_ERROR_GPU_IS_LOST: "it is lost (fallen off the bus)",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset",
+    pynvml.NVML_ERROR_NO_PERMISSION: "gpud is not allowed to open it",
+}
+_NOT_AVAILABLE = (1 << 64) - 1
+
+
+class _ProcessV1(ctypes.Structure):
+    _fields_: ClassVar[Any] = (("pid", ctypes.c_uint), ("memory", ctypes.c_ulonglong))
+
+
+class _ProcessV2(_ProcessV1):
+    _fields_: ClassVar[Any] = (("gpu_instance", ctypes.c_uint), ("compute_instance", ctypes.c_uint))
+
+
+class _ProcessWide(_ProcessV2):
+    _fields_: ClassVar[Any] = (("protected_memory", ctypes.c_ulonglong),)
+
+
+def _optional(call: Callable[..., T], *arguments: Any) -> T | None:
+    try:
+        return call(*arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _UNAVAILABLE:
+            return None
+        raise
+
+
+def _extra(call: Callable[..., T], *arguments: Any) -> T | None:
+    """A figure that a GPU can be granted without. Only an error that condemns the GPU is raised."""
+    try:
+        return _optional(call, *arguments)
+    except pynvml.NVMLError as error:
+        if error.value in _GPU_FAULTS or error.value in _DRIVER_PROBLEMS:
+            raise
+        return None
+
+
+def _words(error: Any) -> str:
+    # For a code that it does not know, pynvml asks the library, which may lack the function.
+    try:
+        return f"{error} (NVML error {error.value})"
+    except pynvml.NVMLError:
+        return f"NVML error {error.value}"
+
+
+class Nvml:
+    def __init__(self) -> None:
+        self._layouts: dict[str, type[_ProcessV1]] = {}
+
+    def _start(self) -> None:
+        pynvml.nvmlInit()
+        version = tuple(map(int, re.findall(r"\d+", _extra(pynvml.nvmlSystemGetDriverVersion) or "")[:2]))
+        # For a few releases the _v3 lists had longer entries, with no change of name.
+        wide = (535, 43) <= version < (535, 86)
+        self._layouts = {"_v3": _ProcessWide if wide else _ProcessV2, "_v2": _ProcessV2, "": _ProcessV1}
+
+    def read(self) -> Reading:
+        try:
+            if not self._layouts:
+                self._start()
+            return Reading(tuple(self._sample(index) for index in range(pynvml.nvmlDeviceGetCount())))
+        except pynvml.NVMLError as error:
+            return Reading(problem=_DRIVER_PROBLEMS.get(error.value) or f"NVML failed: {_words(error)}")
+
+    def _sample(self, index: int) -> Sample:
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            # Processes come before memory. One that exits in between then leaves no memory unexplained.
+            tenants = self._tenants(handle)
+            total, used = self._memory(handle)
+            name = _extra(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
+            rates = _extra(pynvml.nvmlDeviceGetUtilizationRates, handle)
+            mig = _extra(pynvml.nvmlDeviceGetMigMode, handle)
+            return Sample(
+                index,
+                Gpu(pynvml.nvmlDeviceGetUUID(handle), index, name, total),
+                memory_used=used,
+                utilization=rates.gpu if rates else None,
+                tenants=tenants,
+                mig=bool(mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
+                # This call works only where the GPU's memory is a NUMA node, as on Grace.
+                memory_lingers=_extra(pynvml.nvmlDeviceGetNumaNodeId, handle) is not None,
+            )
+        except pynvml.NVMLError as error:
+            if error.value in _DRIVER_PROBLEMS:
+                raise
+            return Sample(index, None, fault=_GPU_FAULTS.get(error.value) or f"cannot read it: {_words(error)}")
+
+    def _memory(self, handle: Any) -> tuple[int | None, int | None]:
+        # Version 1 counts the driver's reserve, up to a gigabyte, as used. Version 2 leaves it out.
+        info = _extra(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2)
+        info = info or _extra(pynvml.nvmlDeviceGetMemoryInfo, handle)
+        return (info.total, info.used) if info and 0 < info.total < _NOT_AVAILABLE else (None, None)
+
+    def _tenants(self, handle: Any) -> tuple[Tenant, ...] | None:
+        """The three lists, merged by pid. A process that both draws and computes counts as computing."""
+        compute = _optional(self._processes, handle, "Compute")
+        if compute is None:
+            return None
+        compute = (_extra(self._processes, handle, "MPSCompute") or {}) | compute
+        graphics = _extra(self._processes, handle, "Graphics") or {}
+        return tuple(Tenant(pid, memory, pid in compute) for pid, memory in (graphics | compute).items())
+
+    def _processes(self, handle: Any, kind: str) -> dict[int, int | None]:
+        """Memory by pid. pynvml's wrappers bind one symbol with one layout, and old drivers have others."""
+        for suffix, layout in self._layouts.items():
+            if function := _optional(pynvml._nvmlGetFunctionPointer, f"nvmlDeviceGet{kind}RunningProcesses{suffix}"):
+                return _call_for_list(function, handle, layout)
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+
+def _call_for_list(function: Any, handle: Any, layout: type[_ProcessV1]) -> dict[int, int | None]:
+    room = 64
+    for _ in range(5):
+        # Twice the room that the driver is told of, in case its entries are longer than expected.
+        entries, found = (layout * (2 * room))(), ctypes.c_uint(room)
+        result = function(handle, ctypes.byref(found), entries)
+        if result == pynvml.NVML_SUCCESS:
+            return {e.pid: None if e.memory == _NOT_AVAILABLE else e.memory for e in entries[: found.value]}
+        if result != pynvml.NVML_ERROR_INSUFFICIENT_SIZE:
+            break
+        room = 2 * max(room, found.value)
+    raise pynvml.NVMLError(result)

@@ -1,0 +1,54 @@
+"""The probe process: answers each line on stdin with one reading on a pipe.
+
+NVML can hang beyond the reach of SIGKILL, does not survive a fork, blocks a GPU reset while it is open,
+and keeps the library that it first loaded. So it lives here, in a process that the daemon can give up on.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+from dataclasses import replace
+
+from gpuctl import wire
+from gpud.core import plain
+from gpud.core.model import Reading, Sample, Tenant
+from gpud.host import procfs
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _identify(tenant: Tenant) -> Tenant:
+    entry, uids = procfs.stat(tenant.pid), procfs.status(tenant.pid, b"Uid")
+    if entry is None or uids is None:
+        return tenant
+    return replace(tenant, name=tenant.name or entry.name, uid=uids[0], lineage=procfs.lineage(tenant.pid))
+
+
+def _with_identities(sample: Sample) -> Sample:
+    return replace(sample, tenants=tuple(map(_identify, sample.tenants))) if sample.tenants else sample
+
+
+def main(simulate: str | None = None) -> None:
+    # A probe that hangs in the driver would not notice that the daemon has gone.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    # The driver may print to stdout, so frames get a descriptor of their own.
+    out = open(os.dup(1), "wb")  # noqa: SIM115
+    os.dup2(2, 1)
+    if simulate is None:
+        from gpud.devices.nvml import Nvml
+
+        read = Nvml().read
+    else:
+        from gpud.devices.simulated import Simulated
+
+        read = Simulated(simulate).read
+    while sys.stdin.buffer.readline():
+        reading = read()
+        reading = Reading(tuple(map(_with_identities, reading.samples)), reading.problem)
+        try:
+            out.write(wire.encode(plain.dump(reading)))
+            out.flush()
+        except BrokenPipeError:
+            break
+    os._exit(0)

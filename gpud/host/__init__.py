@@ -1,0 +1,1 @@
+"""Acts on Linux: processes, accounts and systemd."""

@@ -1,0 +1,66 @@
+"""What /proc says about processes. Each reader gives None or nothing for one that has gone."""
+
+import os
+import time
+from dataclasses import dataclass
+
+from gpud.core.model import Now, Process
+
+
+@dataclass(frozen=True, slots=True)
+class Stat:
+    process: Process
+    name: str
+    parent: int
+    dead: bool  # a zombie: it holds no GPU, and only waits for its parent
+
+
+def now() -> Now:
+    return Now(time.time(), time.clock_gettime(time.CLOCK_BOOTTIME))
+
+
+def boot_id() -> str:
+    with open("/proc/sys/kernel/random/boot_id") as file:
+        return file.read().strip()
+
+
+def read(pid: int | str, name: str) -> bytes | None:
+    try:
+        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
+            return file.readall()
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return None
+
+
+def stat(pid: int) -> Stat | None:
+    data = read(pid, "stat")
+    if not data:
+        return None
+    # The name is in brackets, and may itself hold brackets and spaces.
+    head, _, tail = data.rpartition(b") ")
+    fields = tail.split()
+    # A process whose first thread has exited shows as a zombie while its other threads run on.
+    dead = fields[0] in (b"Z", b"X") and int(fields[17]) <= 1
+    name = head.partition(b" (")[2].decode(errors="replace")
+    return Stat(Process(pid, int(fields[19])), name, int(fields[1]), dead)
+
+
+def status(pid: int | str, key: bytes) -> list[int] | None:
+    """The numbers on one line of /proc/PID/status."""
+    for line in (read(pid, "status") or b"").split(b"\n"):
+        if line.startswith(key + b":"):
+            return [int(word) for word in line.split()[1:]]
+    return None
+
+
+def lineage(pid: int) -> tuple[Process, ...]:
+    """The process, then its ancestors."""
+    found: list[Process] = []
+    while pid > 0 and (entry := stat(pid)) and entry.process not in found:
+        found.append(entry.process)
+        pid = entry.parent
+    return tuple(found)
+
+
+def everything() -> list[Stat]:
+    return [entry for name in os.listdir("/proc") if name.isdigit() and (entry := stat(int(name)))]

@@ -1,0 +1,1 @@
+"""Talks: the socket, who is calling, the verbs, and the loop that joins the other parts."""

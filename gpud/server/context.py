@@ -1,0 +1,69 @@
+"""What a verb has to work with: the daemon's parts, and the call."""
+
+import asyncio
+import os
+from dataclasses import dataclass, field
+
+from gpuctl.wire import Refusal
+from gpud.core.model import Job, Process
+from gpud.core.table import Table
+from gpud.host.accounts import Accounts
+from gpud.server.audience import Audience
+from gpud.server.connection import Connection
+from gpud.server.granter import Granter
+from gpud.server.ledger import Ledger
+from gpud.settings import Settings
+
+
+@dataclass
+class Parts:
+    ledger: Ledger
+    granter: Granter
+    audience: Audience
+    accounts: Accounts
+    per_user: int  # the most connections, and the most live jobs, that one user may have
+    changed: asyncio.Event = field(default_factory=asyncio.Event)  # pulsed at each record
+
+    @property
+    def table(self) -> Table:
+        return self.ledger.table
+
+    @property
+    def settings(self) -> Settings:
+        return self.granter.settings
+
+
+@dataclass(frozen=True)
+class Call:
+    parts: Parts
+    connection: Connection
+
+    @property
+    def uid(self) -> int:
+        return self.connection.peer.uid
+
+    @property
+    def process(self) -> Process:
+        """The calling process. Every verb that changes state has one."""
+        assert self.connection.peer.process
+        return self.connection.peer.process
+
+    async def user(self) -> str:
+        return await self.parts.accounts.name(self.uid)
+
+    async def is_admin(self) -> bool:
+        if self.uid in (0, os.geteuid()):
+            return True
+        return await self.parts.accounts.group_id(self.parts.settings.admin_group) in self.connection.peer.gids
+
+    async def require_admin(self, refused: str) -> None:
+        if not await self.is_admin():
+            group = self.parts.settings.admin_group
+            raise Refusal(refused, f"ask an admin: root, or a member of the group {group}", "denied")
+
+    def own_job(self, id: int, key: str) -> Job:
+        """The job that this client made. With the key, it cannot mistake another daemon's job for it."""
+        job = self.parts.ledger.job(id)
+        if (job.spec.uid, job.spec.key) != (self.uid, key):
+            raise Refusal(f"cannot find your job {id} on this daemon", "start the command again", "unknown")
+        return job

@@ -1,0 +1,161 @@
+"""Joins the parts into a running daemon."""
+
+import asyncio
+import logging
+import os
+import resource
+import signal
+import socket
+from collections import Counter
+from collections.abc import Coroutine
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from gpuctl.wire import Refusal
+from gpud import settings as settings_file
+from gpud.core import endings
+from gpud.core.records import Noted, Record
+from gpud.core.table import Table
+from gpud.devices.prober import Prober
+from gpud.host import procfs
+from gpud.host.accounts import Accounts
+from gpud.host.systemd import Systemd
+from gpud.server import peer, verbs, views
+from gpud.server.audience import Audience
+from gpud.server.connection import Connection
+from gpud.server.context import Parts
+from gpud.server.granter import Granter
+from gpud.server.ledger import Ledger
+from gpud.server.listener import BACKLOG
+from gpud.server.supervisor import Supervisor
+from gpud.settings import Settings
+from gpud.store.store import Store
+
+log = logging.getLogger(__name__)
+
+FIRST_READING_PATIENCE = 3.0
+TICK_SECONDS = 1.0
+MAX_PER_USER = 4096
+
+
+def _share_of_descriptors() -> int:
+    """How many connections and jobs one user may have, so that others still get descriptors."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    return min(MAX_PER_USER, hard // 12)
+
+
+class Daemon:
+    def __init__(
+        self, store: Store, settings: Settings, config: Path | None, simulate: str | None, systemd: Systemd
+    ) -> None:
+        self._config, self._systemd = config, systemd
+        self._loop = asyncio.get_running_loop()
+        self._stopped: asyncio.Future[None] = self._loop.create_future()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._connections: Counter[int] = Counter()
+        self._prober = Prober(simulate)
+
+        self.table = Table(store.state, settings.policy)
+        self.ledger = Ledger(store, self.table)
+        accounts, audience = Accounts(), Audience(self.ledger)
+        granter = Granter(self.ledger, audience, self._prober, accounts, settings)
+        self._parts = Parts(self.ledger, granter, audience, accounts, _share_of_descriptors())
+        self._supervisor = Supervisor(self.ledger, self._spawn)
+        self.ledger.listeners.append(self._on_record)
+
+    async def start(self, listening: socket.socket) -> None:
+        """Settle what the last daemon left, read the GPUs, and begin to answer."""
+        # A daemon that limps on with a broken part could double-book. A restart harms no job.
+        self._loop.set_exception_handler(self._on_error)
+        self._loop.add_signal_handler(signal.SIGTERM, self.stop)
+        self._loop.add_signal_handler(signal.SIGINT, self.stop)
+        self._loop.add_signal_handler(signal.SIGHUP, self._reload)
+        if (boot_id := procfs.boot_id()) != self.table.state.boot_id:
+            self.ledger.record(endings.rebooted(self.table, boot_id, procfs.now()))
+        self._supervisor.resume()
+        self._spawn(self._parts.granter.run())
+        await self._parts.granter.fresh(FIRST_READING_PATIENCE)
+        await asyncio.start_server(self._on_connection, sock=listening, backlog=BACKLOG)
+        self._spawn(self._tick())
+        self._systemd.status(views.status_line(self.table))
+        self._systemd.notify("READY=1")
+
+    def stop(self) -> None:
+        if not self._stopped.done():
+            self._stopped.set_result(None)
+
+    async def until_stopped(self) -> None:
+        try:
+            await self._stopped
+        finally:
+            self._systemd.notify("STOPPING=1")
+            self._prober.let_go()
+        # As the journal's last frame, this also keeps damage to the one before from passing for a torn write.
+        self.ledger.record([Noted(procfs.now().wall, "stopped", "gpud stopped; running jobs go on")])
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_task_done)
+        return task
+
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.result()
+
+    def _on_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        error = context.get("exception")
+        if error is None or "socket" in context or "transport" in context:
+            log.error("%s: %s", context["message"], error)  # about one connection, or a failed accept
+        elif not self._stopped.done():
+            self._stopped.set_exception(error)
+
+    async def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            connection = Connection(reader, writer, peer.identify(writer.get_extra_info("socket").fileno()))
+        except OSError as error:
+            log.error("cannot identify a caller: %s", error)
+            writer.close()
+            return
+        uid, most = connection.peer.uid, self._parts.per_user
+        self._connections[uid] += 1
+        try:
+            if os.geteuid() != 0 and uid not in (0, os.geteuid()):
+                connection.refuse(Refusal("cannot use this daemon: it is private", "use `gpud try`", "denied"))
+            elif self._connections[uid] > most:
+                why = f"cannot accept a connection: you have {most} open already"
+                connection.refuse(Refusal(why, "wait until some of your jobs have ended", "limit"))
+            else:
+                await connection.serve(partial(verbs.answer, self._parts))
+        finally:
+            self._connections[uid] -= 1
+            writer.close()
+
+    def _on_record(self, _: Record) -> None:
+        self._parts.changed.set()
+        self._parts.changed.clear()
+
+    async def _tick(self) -> None:
+        period = self._systemd.watchdog_period
+        while True:
+            if period:
+                self._systemd.notify("WATCHDOG=1")
+            self.ledger.catch_up()
+            self._systemd.status(views.status_line(self.table))
+            await asyncio.sleep(min(TICK_SECONDS, period or TICK_SECONDS))
+
+    def _reload(self) -> None:
+        self._systemd.notify("RELOADING=1")
+        try:
+            settings = settings_file.load(self._config)
+        except Refusal as refusal:
+            text = f"the old settings stay: {refusal.message}; {refusal.hint}"
+        else:
+            self._parts.granter.settings, self.table.policy = settings, settings.policy
+            self._parts.granter.wake()
+            text = "the settings were reloaded"
+        self.ledger.record([Noted(procfs.now().wall, "settings", text)])
+        self._systemd.notify("READY=1")

@@ -1,0 +1,108 @@
+"""Reads the GPUs and makes offers. Every offer follows a reading, so none rests on old news."""
+
+import asyncio
+from dataclasses import replace
+
+from gpud.core import readings, schedule
+from gpud.core.model import Job, Reading
+from gpud.core.records import Ended, Record, Released, Started
+from gpud.devices.prober import Prober
+from gpud.host import procfs
+from gpud.host.accounts import Accounts
+from gpud.server.audience import Audience
+from gpud.server.ledger import Ledger
+from gpud.settings import Settings
+
+SLOW_SECONDS = 3.0
+FIRST_RECHECK = 0.02  # of a GPU whose last job has not quite left it; it doubles up to `poll`
+
+
+class Granter:
+    def __init__(
+        self, ledger: Ledger, audience: Audience, prober: Prober, accounts: Accounts, settings: Settings
+    ) -> None:
+        self._ledger, self._table = ledger, ledger.table
+        self._audience, self._prober, self._accounts = audience, prober, accounts
+        self.settings = settings
+        self._loop = asyncio.get_running_loop()
+        self._wanted = asyncio.Event()
+        self._next: asyncio.Future[None] = self._loop.create_future()  # done after the next reading to begin
+        self._begun: float | None = None
+        self._recheck = FIRST_RECHECK
+        ledger.listeners.append(self._on_record)
+
+    def _on_record(self, record: Record) -> None:
+        if isinstance(record, Started | Ended):
+            self._table.forget(record.job)
+            self._audience.explain_soon()
+        if isinstance(record, Ended | Released):
+            self._recheck = FIRST_RECHECK
+            self.wake()
+
+    def wake(self) -> None:
+        self._wanted.set()
+
+    async def fresh(self, patience: float) -> None:
+        """Wait for a new reading, unless that takes longer than `patience`."""
+        self.wake()
+        spent = 0 if self._begun is None else self._loop.time() - self._begun
+        if spent < patience:
+            await asyncio.wait([self._next], timeout=patience - spent)
+
+    def welcome(self, job: Job) -> None:
+        """A queued job's gpuctl is listening: it has just asked, or come back."""
+        schedule.arrive(self._table, job, procfs.now())
+        if job.id in self._table.offers:
+            self._audience.offer(job)
+        else:
+            self.wake()
+            self._audience.explain_soon()
+
+    async def run(self) -> None:
+        while True:
+            self._wanted.clear()
+            done, self._next = self._next, self._loop.create_future()
+            await self._round()
+            done.set_result(None)
+            timer = self._loop.call_later(self._pause(), self.wake)
+            await self._wanted.wait()
+            timer.cancel()
+
+    async def _round(self) -> None:
+        table, newcomers = self._table, set(self._audience.unjudged)
+        before_event, self._begun = table.state.next_event, self._loop.time()
+        slow = self._loop.call_later(SLOW_SECONDS, self._on_slow)
+        reading = await self._with_names(await self._prober.read(self.settings.driver_timeout))
+        slow.cancel()
+        self._begun, table.slow = None, False
+
+        now = procfs.now()
+        self._ledger.record(readings.observe(table, reading, before_event, now))
+        self._ledger.record(readings.news(table, now))
+        schedule.expire_offers(table, now)
+        for job in schedule.make_offers(table, now):
+            self._audience.offer(job)
+        self._audience.unjudged -= newcomers
+        self._audience.explain_soon()
+
+    def _on_slow(self) -> None:
+        self._table.slow = True
+        self._audience.explain_soon()
+
+    async def _with_names(self, reading: Reading) -> Reading:
+        samples = []
+        for sample in reading.samples:
+            named = [
+                tenant if tenant.uid is None else replace(tenant, user=await self._accounts.name(tenant.uid))
+                for tenant in sample.tenants or ()
+            ]
+            samples.append(replace(sample, tenants=tuple(named)) if named else sample)
+        return replace(reading, samples=tuple(samples))
+
+    def _pause(self) -> float:
+        uptime = procfs.now().uptime
+        pauses = [self.settings.poll, *(offer.expires - uptime for offer in self._table.offers.values())]
+        if self._table.state.vacancies:
+            pauses.append(self._recheck)
+            self._recheck = min(2 * self._recheck, self.settings.poll)
+        return min(pauses)

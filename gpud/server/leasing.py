@@ -1,0 +1,156 @@
+"""The verbs that change state: asking for GPUs, taking them, and giving them back."""
+
+from gpuctl.wire import Refusal
+from gpud.core import admission, endings, schedule
+from gpud.core.model import Job, Process, Spec
+from gpud.host import pidfd, procfs
+from gpud.server import requests
+from gpud.server.connection import Message
+from gpud.server.context import Call
+
+MAX_KEY = 64
+MAX_COMMAND = 1 << 17  # bytes; gpuctl shortens what it sends of a longer one, and still runs all of it
+MAX_SCRIPT = 8  # processes that hold one request
+FIRST_LOOK, SECOND_LOOK = 120.0, 1.0  # seconds to wait for a reading before a refusal
+
+
+async def ask(call: Call, request: requests.Ask) -> Message:
+    parts = call.parts
+    job = call.own_job(request.job, request.key) if request.job else await _find_or_queue(call, request)
+    if job.spec.client != call.process:
+        raise Refusal(f"cannot wait for job {job.id}: another process asked for it", "use a new key", "denied")
+    parts.audience.attach(job, call.connection)
+    if job.state == "queued":
+        parts.granter.welcome(job)
+    elif job.state == "running":
+        parts.audience.offer(job)  # the reply to its `take` was lost, and a second one gets the same lease
+    return parts.audience.standing(job)
+
+
+async def _find_or_queue(call: Call, request: requests.Ask) -> Job:
+    parts, state = call.parts, call.parts.table.state
+    user = await call.user()
+
+    def attempt() -> Job:
+        if (call.uid, request.key) not in state.by_key:
+            spec, lineage = (
+                _spec(call, request, user),
+                procfs.lineage(call.process.pid) if state.running else (),
+            )
+            parts.ledger.promise(admission.admit(parts.table, spec, lineage, procfs.now()))
+        return state.by_key[call.uid, request.key]
+
+    try:
+        return attempt()
+    except Refusal as refusal:
+        if refusal.code != "refused":
+            raise
+    # A refusal is final, so it must not rest on an old reading, or on none.
+    await parts.granter.fresh(SECOND_LOOK if parts.table.read_after else FIRST_LOOK)
+    return attempt()
+
+
+def _spec(call: Call, request: requests.Ask, user: str) -> Spec:
+    size = sum(len(word) + 1 for word in request.command) + len(request.cwd or b"")
+    if not 0 < len(request.key) <= MAX_KEY or size > MAX_COMMAND or len(request.script) > MAX_SCRIPT:
+        limits = f"{MAX_KEY} characters of key, {MAX_COMMAND} bytes of command and {MAX_SCRIPT} pids"
+        raise Refusal("cannot accept the job: a field is empty or too long", f"the limits are {limits}", "usage")
+    if (request.kind == "request") != bool(request.script):
+        raise Refusal("cannot accept the job: a request, and only that, names a script", "see the protocol", "usage")
+    state, most = call.parts.table.state, call.parts.per_user
+    live = (state.queue, state.running)
+    if sum(map(len, live)) >= most and sum(j.spec.uid == call.uid for jobs in live for j in jobs.values()) >= most:
+        raise Refusal(f"cannot accept the job: you have {most} already", "wait until some of them have ended")
+    return Spec(
+        request.key,
+        request.kind,
+        call.uid,
+        user,
+        request.demand,
+        client=call.process,
+        script=tuple(pidfd.owned(pid, call.uid).process for pid in request.script),
+        command=request.command,
+        cwd=request.cwd,
+        name=request.name,
+    )
+
+
+async def take(call: Call, request: requests.Take) -> Message:
+    parts, job = call.parts, call.own_job(request.job, request.key)
+    if job.spec.client != call.process:
+        raise Refusal(f"cannot start job {job.id}: another process asked for it", "leave it to that one", "denied")
+    if job.state == "queued":
+        holders, command = _processes(call, job, request)
+        try:
+            if started := schedule.start(parts.table, job, holders, command, procfs.now()):
+                parts.ledger.promise(started)
+        except Refusal:
+            parts.table.offers.pop(job.id, None)  # it keeps its place until the journal can be written
+        if job.lease is None:
+            parts.granter.welcome(job)
+    if job.state != "running" or job.lease is None:
+        return {"granted": False}
+    return {
+        "granted": True,
+        "gpus": job.indices,
+        "uuids": [hold.uuid for hold in job.holds],
+        "visible": [str(index) for index in job.indices],
+        "ports": list(range(job.lease.port, job.lease.port + schedule.PORT_BLOCK)) if job.lease.port else [],
+    }
+
+
+def _processes(call: Call, job: Job, request: requests.Take) -> tuple[tuple[Process, ...], Process | None]:
+    """The holders and the command. gpud will signal all below the keeper, so that must be the caller's child."""
+    if job.spec.kind == "request":
+        return job.spec.script, None
+    keeper, command = (pidfd.owned(pid or 0, call.uid) for pid in (request.keeper, request.command))
+    if (keeper.parent, command.parent) != (call.process.pid, keeper.process.pid):
+        raise Refusal(f"cannot start job {job.id} in processes that you did not fork", "see the protocol", "denied")
+    return (keeper.process,), command.process
+
+
+async def withdraw(call: Call, request: requests.Withdraw) -> Message:
+    """The client gives up before its command has run, or its script has learnt of the GPUs."""
+    job = call.own_job(request.job, request.key)
+    reason = "--max-wait ran out" if request.timed_out else "its caller was interrupted"
+    call.parts.ledger.record(endings.cancel(call.parts.table, job, reason, procfs.now(), force=True))
+    return {}
+
+
+async def report(call: Call, request: requests.Report) -> Message:
+    parts, job = call.parts, call.own_job(request.job, request.key)
+    if job.live:
+        if not (job.lease and job.lease.command and call.process in job.lease.holders):
+            raise Refusal(f"cannot report on job {job.id}: you are not its keeper", "see the protocol", "denied")
+        parts.audience.attach(job, call.connection)
+        status = request.exit_code, request.signal
+        parts.ledger.record(endings.report(parts.table, job, *status, request.empty, request.abandoned, procfs.now()))
+    return parts.audience.standing(job)
+
+
+async def release(call: Call, request: requests.Release) -> Message:
+    ledger, table, indices = call.parts.ledger, call.parts.table, set(request.gpus)
+    if request.job is None:
+        ledger.record(endings.release_held(table, call.uid, request.script[:256], indices, procfs.now()))
+    else:
+        job = ledger.job(request.job)
+        if job.spec.uid != call.uid:
+            raise Refusal(
+                f"cannot release job {job.id}: it belongs to {job.spec.user}",
+                f"ask them; an admin can end it with `gpuctl cancel --force {job.id}`",
+                "denied",
+            )
+        ledger.record(endings.release(table, job, indices, procfs.now()))
+    return {"kept": table.unwritable is None}
+
+
+async def cancel(call: Call, request: requests.Cancel) -> Message:
+    parts, job = call.parts, call.parts.ledger.job(request.job)
+    if job.spec.uid != call.uid:
+        await call.require_admin(f"cannot cancel job {job.id}: it belongs to {job.spec.user}")
+    if request.force and job.spec.kind == "request" and job.lease:
+        await call.require_admin(f"cannot take job {job.id}'s GPUs from its script (its owner can release them)")
+    reason = f"cancelled by {await call.user()}"
+    was_live = job.live
+    parts.ledger.record(endings.cancel(parts.table, job, reason, procfs.now(), force=request.force))
+    return {**parts.audience.standing(job), "kind": job.spec.kind, "was_live": was_live}

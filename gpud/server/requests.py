@@ -1,0 +1,77 @@
+"""The arguments of each verb. A new field needs a default: older clients do not send it."""
+
+from dataclasses import dataclass, field
+
+from gpud.core.model import Demand, Kind
+
+
+@dataclass(frozen=True)
+class Ask:
+    key: str
+    kind: Kind
+    demand: Demand = field(default_factory=Demand)
+    command: tuple[bytes, ...] = ()
+    cwd: bytes | None = None
+    name: str | None = None
+    script: tuple[int, ...] = ()
+    job: int | None = None  # once the client knows the id, asking again only finds the job
+
+
+@dataclass(frozen=True)
+class Take:
+    job: int
+    key: str
+    keeper: int | None = None
+    command: int | None = None
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    job: int
+    key: str
+    timed_out: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    job: int
+    key: str
+    exit_code: int | None = None
+    signal: int | None = None
+    empty: bool = False
+    abandoned: bool = False
+
+
+@dataclass(frozen=True)
+class Release:
+    job: int | None = None
+    gpus: tuple[int, ...] = ()
+    script: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cancel:
+    job: int
+    force: bool = False
+
+
+@dataclass(frozen=True)
+class Ls:
+    mine: bool = False
+    after: int = 0
+    limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Show:
+    job: int
+
+
+@dataclass(frozen=True)
+class Events:
+    job: int | None = None
+    user: str | None = None
+    since: float | None = None
+    after: int = 0
+    tail: int | None = None
+    wait: bool = False

@@ -1,0 +1,104 @@
+"""`gpud serve`: takes the state folder and the socket, and runs the daemon on them."""
+
+import asyncio
+import logging
+import os
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuctl import wire
+from gpuctl.wire import Refusal
+from gpud import settings as settings_file
+from gpud.devices import simulated
+from gpud.host.systemd import Systemd
+from gpud.server import views
+from gpud.server.daemon import Daemon
+from gpud.server.listener import Listener
+from gpud.store.store import Store
+
+log = logging.getLogger(__name__)
+
+SYSTEM_STATE = Path("/var/lib/gpud")
+_SYSTEM_UNITS = [Path(root, "systemd/system/gpud.socket") for root in ("/etc", "/lib", "/usr/lib")]
+
+
+@dataclass(frozen=True)
+class Options:
+    config: Path | None
+    socket: Path
+    state_dir: Path
+    simulate: str | None
+    shared: bool  # whether it serves everyone, or only its own user
+
+
+def default_state_dir() -> Path:
+    if os.geteuid() == 0:
+        return SYSTEM_STATE
+    # One folder for each host: a home may be mounted on several.
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
+    return home / "gpud" / f"daemon-{os.uname().nodename}"
+
+
+def default_socket() -> Path:
+    path = os.environ.get("GPUD_SOCKET") or (wire.SYSTEM_SOCKET if os.geteuid() == 0 else wire.private_socket())
+    if not path:
+        raise Refusal(
+            "cannot choose a socket: XDG_RUNTIME_DIR is not set",
+            "name one with --socket, and give gpuctl the same path in GPUD_SOCKET",
+        )
+    return Path(path)
+
+
+def _check_sole_owner(options: Options) -> None:
+    """Two daemons on the same real GPUs would each grant them."""
+    if options.simulate is not None or (options.shared and str(options.socket) == wire.SYSTEM_SOCKET):
+        return
+    if os.path.exists(wire.SYSTEM_SOCKET) or (not options.shared and any(map(os.path.exists, _SYSTEM_UNITS))):
+        raise Refusal(
+            "cannot manage the real GPUs: this machine's own gpud does",
+            "use gpuctl directly, or add --simulate 2 to experiment",
+        )
+
+
+async def _report_start(daemon: Daemon) -> None:
+    log.info("serving: %s", views.status_line(daemon.table))
+
+
+def serve(options: Options, on_start: Callable[[Daemon], Awaitable[None]] = _report_start) -> None:
+    """Run until stopped. Jobs are left running."""
+    _check_sole_owner(options)
+    systemd = Systemd()
+    settings = settings_file.load(options.config)
+    simulate = None if options.simulate is None else simulated.resolve(options.simulate)
+    os.umask(0o022)
+
+    with ExitStack() as stack:
+        listener = None if systemd.listener else Listener(options.socket.absolute())
+        if listener:
+            stack.callback(listener.close)
+        store = Store(options.state_dir.absolute())
+        stack.callback(store.close)
+        listening = listener.open(settings, options.shared) if listener else systemd.listener
+
+        async def run() -> None:
+            assert listening
+            daemon = Daemon(store, settings, options.config, simulate, systemd)
+            await daemon.start(listening)
+            await on_start(daemon)
+            await daemon.until_stopped()
+
+        # asyncio.run would wait for the clients to leave, and they are waiting for the next daemon.
+        asyncio.new_event_loop().run_until_complete(run())
+
+
+def log_to_stderr(level: int) -> None:
+    # systemd's journal adds the time and the name itself.
+    plain = "JOURNAL_STREAM" in os.environ and "INVOCATION_ID" in os.environ
+    layout = (
+        "%(message)s" if plain else "%(asctime)s gpud: %(message)s" if level < logging.WARNING else "gpud: %(message)s"
+    )
+    logging.basicConfig(stream=sys.stderr, level=level, format=layout, datefmt="%Y-%m-%d %H:%M:%S")
+    logging.raiseExceptions = False

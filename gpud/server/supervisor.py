@@ -1,0 +1,104 @@
+"""Watches the processes of live jobs, and carries out endings."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from itertools import islice
+from typing import Any, Protocol
+
+from gpud.core import endings
+from gpud.core.model import Job, Now, Process
+from gpud.core.records import Ended, Ending, Queued, Record, Started
+from gpud.core.table import Table
+from gpud.host import pidfd, procfs, tree
+from gpud.host.threads import in_thread
+from gpud.server.ledger import Ledger
+
+# How long a keeper gets to bring in the exit status. After a restart it has first to reconnect.
+KEEPER_PATIENCE = 5.0
+RESCAN_SECONDS = 1.0
+MAX_WATCHED = 16  # of an ending job's processes at a time
+
+
+class _Duty(Protocol):
+    def cancel(self) -> object: ...
+
+
+class Supervisor:
+    def __init__(self, ledger: Ledger, spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]) -> None:
+        self._ledger, self._table, self._spawn = ledger, ledger.table, spawn
+        self._duties: dict[int, list[_Duty]] = {}
+        self._stopping: set[int] = set()
+        ledger.listeners.append(self._on_record)
+
+    def resume(self) -> None:
+        """Pick up the jobs that an earlier daemon left. Those whose processes died meanwhile end now."""
+        for job in list(self._table.state.jobs.values()):
+            self._supervise(job)
+            self._stop_if_ending(job)
+
+    def _on_record(self, record: Record) -> None:
+        if isinstance(record, Queued | Started | Ended):
+            self._supervise(self._table.state.jobs[record.job])
+        elif isinstance(record, Ending):
+            self._stop_if_ending(self._table.state.jobs[record.job])
+
+    def _supervise(self, job: Job) -> None:
+        for duty in self._duties.pop(job.id, ()):
+            duty.cancel()
+        if not job.live:
+            self._stopping.discard(job.id)
+            return
+        duties = self._duties[job.id] = []
+        if job.lease is None:
+            for group in filter(None, ((job.spec.client,), job.spec.script)):
+                duties.append(pidfd.Watch(group, partial(self._decide, endings.waiter_gone, job)))
+            return
+        duties.append(pidfd.Watch(job.lease.holders, partial(self._decide, endings.holders_gone, job)))
+        if job.lease.deadline is not None:
+            left = job.lease.deadline - procfs.now().uptime
+            duties.append(asyncio.get_running_loop().call_later(left, self._decide, endings.time_up, job))
+
+    def _decide(self, decision: Callable[[Table, Job, Now], list[Record]], job: Job) -> None:
+        self._ledger.record(decision(self._table, job, procfs.now()))
+
+    def _stop_if_ending(self, job: Job) -> None:
+        if job.state == "ending" and job.lease and job.lease.command and job.id not in self._stopping:
+            self._stopping.add(job.id)
+            self._duties[job.id].append(self._spawn(self._stop(job)))
+
+    async def _stop(self, job: Job) -> None:
+        """SIGTERM, the grace period, SIGKILL, until none is left. The keeper's word that none is ends it sooner."""
+        assert job.lease
+        keeper = job.lease.holders[0]
+        pidfd.send(keeper, signal.SIGCONT)
+        members = await in_thread(partial(tree.members, job, set()))
+        # Only these get SIGTERM. What their handlers start, such as a copy of a checkpoint, may finish.
+        for process in members:
+            pidfd.send(process, signal.SIGTERM, signal.SIGCONT)
+        while True:
+            assert job.kill_at is not None
+            left = job.kill_at - procfs.now().uptime
+            if not members:
+                await _deaths([keeper], KEEPER_PATIENCE)
+            elif left > 0:
+                await _deaths(members, min(left, RESCAN_SECONDS))
+            else:
+                for process in members:
+                    pidfd.send(process, signal.SIGKILL)
+                await _deaths(members, RESCAN_SECONDS)
+            # A process that forks and exits during one scan can be missed, so it takes two empty ones.
+            before, members = members, await in_thread(partial(tree.members, job, members))
+            if not before and not members:
+                self._decide(endings.emptied, job)
+                return
+
+
+async def _deaths(processes: Iterable[Process], timeout: float) -> None:
+    done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    watch = pidfd.Watch(islice(processes, MAX_WATCHED), lambda: done.set_result(None))
+    try:
+        await asyncio.wait([done], timeout=timeout)
+    finally:
+        watch.cancel()

@@ -1,0 +1,60 @@
+"""Every verb of the wire, and who may use it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from gpuctl import wire
+from gpuctl.wire import Refusal
+from gpud.core import plain
+from gpud.server import leasing, queries, requests
+from gpud.server.connection import Connection, Message
+from gpud.server.context import Call, Parts
+
+
+class Access(Enum):
+    READ = auto()  # anyone who can connect
+    ACT = auto()  # callers whose pids and uids mean what the daemon's do; the verb checks whose job it is
+
+
+@dataclass(frozen=True)
+class Verb:
+    access: Access
+    request: type
+    handle: Callable[[Call, Any], Awaitable[Message]]
+
+
+VERBS = {
+    "ls": Verb(Access.READ, requests.Ls, queries.ls),
+    "show": Verb(Access.READ, requests.Show, queries.show),
+    "events": Verb(Access.READ, requests.Events, queries.events),
+    "ask": Verb(Access.ACT, requests.Ask, leasing.ask),
+    "take": Verb(Access.ACT, requests.Take, leasing.take),
+    "withdraw": Verb(Access.ACT, requests.Withdraw, leasing.withdraw),
+    "report": Verb(Access.ACT, requests.Report, leasing.report),
+    "release": Verb(Access.ACT, requests.Release, leasing.release),
+    "cancel": Verb(Access.ACT, requests.Cancel, leasing.cancel),
+}
+
+_OLDER = "if gpuctl is newer than the daemon, upgrade and restart gpud"
+
+
+async def answer(parts: Parts, connection: Connection, message: Message) -> Message:
+    version, name = message.pop("v", None), message.pop("verb", None)
+    if type(version) is not int or not 1 <= version <= wire.VERSION:
+        raise Refusal(f"cannot read the request: `v` must be a version up to {wire.VERSION}", _OLDER, "protocol")
+    if not isinstance(name, str) or name not in VERBS:
+        raise Refusal(f"cannot read the request: `verb` must be one of {', '.join(VERBS)}", _OLDER, "protocol")
+    verb = VERBS[name]
+    try:
+        request: Any = plain.load(verb.request, message)
+    except plain.Mismatch as error:
+        raise Refusal(f"cannot read the request: {error}", _OLDER, "protocol") from None
+    if verb.access is not Access.READ and connection.peer.process is None:
+        raise Refusal(
+            "cannot act for a caller in another pid or user namespace: it may only read",
+            "run gpuctl on the host, outside the container or sandbox",
+            "denied",
+        )
+    return await verb.handle(Call(parts, connection), request)

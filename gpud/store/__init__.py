@@ -1,0 +1,1 @@
+"""Remembers: the journal, its snapshot, and the history of ended jobs."""

@@ -1,0 +1,138 @@
+"""`gpud journal`: prints the stored state, or salvages it after damage."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from gpuctl.units import readable
+from gpuctl.wire import Refusal
+from gpud.core import plain, records
+from gpud.core.model import Demand, Kind, Process, Spec
+from gpud.core.records import Ended, Queued, Record, Repaired, Started
+from gpud.core.state import IllegalRecord, Snapshot, State
+from gpud.store import frames, recovery
+from gpud.store.folder import Folder
+from gpud.store.history import History
+
+
+def json_lines(folder: Folder) -> Iterator[str]:
+    """The snapshot if there is one, then each record. It takes no lock, so the daemon may be running."""
+
+    def line(data: dict[str, Any]) -> str:
+        return json.dumps(data, default=readable)
+
+    # The journal is read first. If a snapshot is taken meanwhile, that covers all of it.
+    data = folder.read(folder.journal)
+    if data is None:
+        raise Refusal(f"cannot find a journal in {folder.path}", "name the daemon's folder with --state-dir")
+    seq, snapshot = recovery.read_snapshot(folder)
+    if folder.snapshot.exists():
+        yield line({"seq": seq, "record": "snapshot", **plain.dump(snapshot)})
+    for item in recovery.read_journal(folder, data, after=seq):
+        if isinstance(item, frames.Frame):
+            for record in item.body:
+                yield line({"seq": item.seq, "offset": item.offset, **record})
+
+
+def repair(folder: Folder, now: float) -> list[str]:
+    """Rewrite the journal with every record that can be read and still makes sense. Returns a report."""
+    folder.lock()
+    history = History(folder.history)
+    try:
+        return _Salvage(folder, now).run(*history.last_ids())
+    finally:
+        history.close()
+        folder.unlock()
+
+
+class _Salvage:
+    def __init__(self, folder: Folder, now: float) -> None:
+        self.folder, self.now = folder, now
+        self.losses: list[str] = []
+        self.kept: list[list[Record]] = []
+        self.state = State(Snapshot())
+
+    def run(self, last_job: int, last_event: int) -> list[str]:
+        folder = self.folder
+        data = folder.read(folder.journal)
+        if data is None and not (folder.snapshot.exists() or folder.history.exists()):
+            raise Refusal(f"cannot find a journal in {folder.path}", "name the daemon's folder with --state-dir")
+        try:
+            base, snapshot = recovery.read_snapshot(folder)
+        except Refusal as error:
+            if error.code != "damaged":
+                raise
+            base, snapshot = 0, Snapshot()
+            self.losses.append("the snapshot is damaged, and the jobs in it are lost")
+        if not base:
+            snapshot = replace(snapshot, next_event=last_event + 1)
+        self.state = State(snapshot)
+        if data is None:
+            self.losses.append("the journal is missing")
+        lost_frames = self._read(data or b"", base)
+        if not self.losses:
+            return [f"{folder.journal} is sound; nothing was changed"]
+
+        # Each lost frame may have given out one id.
+        self.kept.append([Repaired(self.now, max(self.state.next_job + lost_frames, last_job + 1))])
+        report = [*self.losses, *self._write(base, snapshot if last_event and not base else None)]
+        report.append(f"salvaged {sum(map(len, self.kept)) - 1} records")
+        report.append("a job whose start was lost runs on without a lease, and its GPU shows as busy")
+        return report
+
+    def _read(self, data: bytes, seq: int) -> int:
+        """Keep what follows frame `seq`, and return how many frames are missing."""
+        missing = 0
+        for item in recovery.scan(self.folder.journal, data):
+            if isinstance(item, frames.Gap):
+                if not item.torn:
+                    self.losses.append(f"{item.size} bytes at offset {item.offset} cannot be read")
+                    missing += 1
+            elif item.seq > seq:
+                if gone := item.seq - seq - bool(item.body):
+                    self.losses.append(f"frames {seq + 1} to {seq + gone} are lost")
+                    missing += gone
+                seq = item.seq
+                self.kept.append([])
+                for record in recovery.decode(self.folder.journal, item):
+                    self._keep(record)
+        return missing
+
+    def _keep(self, record: Record) -> None:
+        if isinstance(record, Started):
+            self._make_way(record)
+        try:
+            self.state.apply(record)
+        except IllegalRecord as error:
+            self.losses.append(f"dropped {error}")
+        else:
+            self.kept[-1].append(record)
+
+    def _make_way(self, started: Started) -> None:
+        """A start may still be running, so it is kept even if what led up to it was lost."""
+        lease = started.lease
+        for hold in lease.holds:
+            if earlier := self.state.owners.get(hold.uuid):
+                self._keep(Ended(started.at, earlier.id, "lost", "its end was in a damaged part of the journal"))
+        if started.job not in self.state.jobs:
+            self.losses.append(f"job {started.job} keeps its lease, but its command is no longer known")
+            kind: Kind = "run" if lease.command else "request"
+            script: tuple[Process, ...] = () if lease.command else lease.holders
+            demand = Demand(len(lease.holds))
+            spec = Spec(started.key, kind, started.uid, str(started.uid), demand, lease.holders[0], script)
+            self._keep(Queued(started.at, started.job, spec))
+
+    def _write(self, base: int, new_snapshot: Snapshot | None) -> Iterator[str]:
+        folder, marker = self.folder, frames.new_marker()
+        for file in (folder.journal, *(() if base else (folder.snapshot,))):
+            if (original := folder.read(file)) is not None:
+                yield f"the original {file.name} is kept as {folder.set_aside(file.name + '.damaged', original)}"
+        if new_snapshot:
+            body = plain.dump(new_snapshot)
+            folder.replace(folder.snapshot, frames.header(marker) + frames.frame(marker, 0, body))
+        elif not base:
+            folder.snapshot.unlink(missing_ok=True)
+        batches = [[], *filter(None, self.kept)]
+        parts = (frames.frame(marker, base + n, list(map(records.dump, b))) for n, b in enumerate(batches))
+        folder.replace(folder.journal, frames.header(marker) + b"".join(parts))

@@ -1,0 +1,137 @@
+"""The daemon's hold on its state folder: recovers the state, appends to the journal, takes snapshots."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from gpuctl.wire import Refusal
+from gpud.core import plain, records
+from gpud.core.records import Record
+from gpud.core.state import IllegalRecord, State
+from gpud.store import frames, recovery
+from gpud.store.folder import Folder
+from gpud.store.history import History
+
+log = logging.getLogger(__name__)
+
+SNAPSHOT_AFTER = 1 << 20  # bytes of journal
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self.folder = Folder(path)
+        self.history = History(self.folder.history)
+        self._marker: bytes | None = None  # None while there is no journal to append to
+        self._fd: int | None = None
+        self._size = 0  # of the part of the journal that is known to be on disk
+        self._frayed = False  # whether a failed write may have left bytes beyond that
+        self._seq = 0
+        self._snapshot_at = SNAPSHOT_AFTER
+        try:
+            self.folder.create()
+            self.folder.lock()
+            self.state = self._recover()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise Refusal(
+                    f"cannot use {error.filename or path}: {error.strerror}",
+                    "name a folder that you may write with --state-dir",
+                ) from None
+            raise
+
+    def _recover(self) -> State:
+        folder = self.folder
+        self._seq, snapshot = recovery.read_snapshot(folder)
+        state = State(snapshot)
+        data = folder.read(folder.journal)
+        if data is None:
+            if self._seq or folder.history.exists():
+                raise folder.damaged(folder.journal, "it is missing, though the other files are there")
+            return state
+
+        self._size = len(data)
+        for item in recovery.read_journal(folder, data, after=self._seq):
+            if isinstance(item, frames.Gap):
+                self._set_tail_aside(data, item)
+                continue
+            self._seq = item.seq
+            try:
+                for record in recovery.decode(folder.journal, item):
+                    state.apply(record)
+            except IllegalRecord as error:
+                raise folder.damaged(folder.journal, f"at offset {item.offset}, {error}") from None
+        self._marker = frames.marker_of(data)
+        return state
+
+    def _set_tail_aside(self, data: bytes, tail: frames.Gap) -> None:
+        self._size, self._frayed = tail.offset, True
+        log.warning("the journal ends in an unfinished write at offset %d, which is dropped", tail.offset)
+        # It was never acknowledged, so a disk too full for the copy is no reason to stay down.
+        with suppress(OSError):
+            log.warning("its bytes are kept in %s", self.folder.set_aside("journal.torn", data[tail.offset :]))
+
+    def append(self, batch: list[Record]) -> None:
+        """Put `batch` on disk, all or nothing. After an OSError the caller may simply try again."""
+        if self._marker is None:
+            self._begin_journal()
+        assert self._marker
+        if self._fd is None:
+            self._fd = os.open(self.folder.journal, os.O_WRONLY | os.O_NOFOLLOW)
+        frame = frames.frame(self._marker, self._seq + 1, [records.dump(record) for record in batch])
+        try:
+            if self._frayed:
+                os.ftruncate(self._fd, self._size)
+            written = 0
+            while written < len(frame):
+                written += os.pwrite(self._fd, frame[written:], self._size + written)
+            os.fdatasync(self._fd)
+        except OSError:
+            self._frayed = True
+            with suppress(OSError):
+                os.ftruncate(self._fd, self._size)
+            raise
+        self._seq, self._size, self._frayed = self._seq + 1, self._size + len(frame), False
+
+    def _begin_journal(self) -> None:
+        """Start a new file. Its empty first frame shows which snapshot it follows."""
+        self._close_journal()
+        marker = frames.new_marker()
+        data = frames.header(marker) + frames.frame(marker, self._seq, [])
+        self.folder.replace(self.folder.journal, data)
+        self._marker, self._size, self._frayed = marker, len(data), False
+
+    @property
+    def snapshot_due(self) -> bool:
+        return self._size >= self._snapshot_at
+
+    def take_snapshot(self) -> None:
+        """Move the past to the history, and empty the journal. A crash between the steps only repeats them.
+
+        The state must hold nothing that the journal lacks.
+        """
+        state = self.state
+        try:
+            self.history.add([job for job in state.jobs.values() if not job.live], state.events)
+            marker = frames.new_marker()
+            data = frames.header(marker) + frames.frame(marker, self._seq, plain.dump(state.snapshot()))
+            self.folder.replace(self.folder.snapshot, data)
+            state.forget_past()
+            self._begin_journal()
+        except (OSError, Refusal) as error:
+            log.error("cannot take a snapshot, so the journal goes on growing: %s", error)
+            self._snapshot_at = self._size + SNAPSHOT_AFTER
+        else:
+            # A long queue makes a large snapshot, which is worth writing only so often.
+            self._snapshot_at = max(SNAPSHOT_AFTER, len(data))
+
+    def _close_journal(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+        self._fd = self._marker = None
+
+    def close(self) -> None:
+        self._close_journal()
+        self.history.close()
+        self.folder.unlock()

@@ -1,0 +1,133 @@
+"""Reads the TOML files that people write, and says on which line a mistake is."""
+
+import codecs
+import difflib
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpuctl.units import is_whole, parse_size, parse_time
+from gpuctl.wire import Refusal
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+Reader = Callable[[Any], Any]  # checks and converts one value, or raises a Refusal
+
+
+@dataclass(frozen=True)
+class Section:
+    """One table of a file."""
+
+    file: Path
+    lines: list[str]
+    values: dict[str, Any]
+    path: str = ""
+    start: int = 0  # the index of the line on which it begins
+
+    def read(self, keys: Mapping[str, Reader], nested: tuple[str, ...] = ()) -> dict[str, Any]:
+        """Convert each value with the reader for its key. The keys in `nested` are left for `sections`."""
+        result = {}
+        for key, value in self.values.items():
+            if key in nested:
+                continue
+            if key not in keys:
+                known = [*keys, *nested]
+                nearest = difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.5)
+                hint = f"did you mean {nearest[0]!r}?" if nearest else "the keys are " + ", ".join(known)
+                raise self.mistake(key, f"unknown key {key!r}", hint)
+            try:
+                result[key] = keys[key](value)
+            except Refusal as error:
+                raise self.mistake(key, f"{key}: {error.message}", error.hint) from None
+        return result
+
+    def sections(self, key: str) -> list["Section"]:
+        """The tables written as [[key]] within this one."""
+        path = f"{self.path}.{key}".lstrip(".")
+        tables = self.values.get(key, [])
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise self.mistake(key, f"{key} must be a list of tables", f"begin each with [[{path}]]")
+        starts = self._find(rf"\s*\[\[\s*{re.escape(path)}\s*\]\]") + [self.start] * len(tables)
+        return [Section(self.file, self.lines, t, path, start) for t, start in zip(tables, starts, strict=False)]
+
+    def mistake(self, key: str, what: str, hint: str) -> Refusal:
+        name = rf"[\"']?{re.escape(key)}[\"']?"
+        found = self._find(rf"\s*(\[+\s*([\w.]+\.)?)?{name}\s*[=.\]]") or [self.start]
+        return Refusal(f"cannot use {self.file}, line {found[0] + 1}: {what}", hint, "settings")
+
+    def _find(self, pattern: str) -> list[int]:
+        return [n for n in range(self.start, len(self.lines)) if re.match(pattern, self.lines[n])]
+
+
+def read_toml(file: Path) -> Section:
+    try:
+        raw = file.read_bytes()
+    except OSError as error:
+        raise Refusal(f"cannot read {file}: {error.strerror}", "check the path", "settings") from None
+    # As Windows editors save it: a byte order mark, perhaps UTF-16, and a legacy code page in comments.
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    lines = re.split(r"\r\n|\r|\n", raw.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+    try:
+        return Section(file, lines, tomllib.loads("\n".join(lines)))
+    except tomllib.TOMLDecodeError as error:
+        what, _, where = str(error).partition(" (at ")
+        line = found[1] if (found := re.match(r"line (\d+)", where)) else len("\n".join(lines).rstrip().split("\n"))
+        raise Refusal(
+            f"cannot use {file}, line {line}: it is not valid TOML ({what})",
+            'write key = value, with text, times and sizes in straight quotes: poll = "2s"',
+            "settings",
+        ) from None
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
+        raise Refusal("it must be one line of text", "put it in quotes")
+    return value.strip()
+
+
+def whole(value: object) -> int:
+    if not (type(value) in (int, str) and is_whole(str(value))):
+        raise Refusal("it must be a whole number", "write digits only, such as 2")
+    return int(str(value))
+
+
+def boolean(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "false"):
+        raise Refusal("it must be true or false", "write true or false, without quotes")
+    return word == "true"
+
+
+def duration(value: object) -> float:
+    return parse_time(str(value))
+
+
+def size(value: object) -> int:
+    return parse_size(str(value))
+
+
+def listed(reader: Reader, example: str) -> Reader:
+    def read_list(value: object) -> tuple[Any, ...]:
+        if not isinstance(value, list):
+            raise Refusal("it must be a list", f"write it as {example}")
+        return tuple(map(reader, value))
+
+    return read_list
+
+
+def _gpu_name(value: object) -> str:
+    name = str(value).strip()
+    if is_whole(name):
+        return str(int(name))
+    if not name.upper().startswith("GPU-"):
+        raise Refusal(f"{value!r} is neither an index nor a UUID", "`nvidia-smi -L` lists both")
+    return name
+
+
+gpu_names = listed(_gpu_name, '[0, 1, "GPU-..."]')
