@@ -50,7 +50,7 @@ def is_gone_for_good(path: str) -> bool:
 
 class Link:
     def __init__(self, path: str) -> None:
-        self._path = path
+        self.path = path
         self._buffer = bytearray()
         self._notices: list[Message] = []
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
@@ -62,10 +62,10 @@ class Link:
 
     def _connect(self) -> None:
         self._socket.settimeout(REPLY_SECONDS)
-        if len(os.fsencode(self._path)) <= wire.MAX_SOCKET_PATH:
-            self._socket.connect(self._path)
+        if len(os.fsencode(self.path)) <= wire.MAX_SOCKET_PATH:
+            self._socket.connect(self.path)
             return
-        fd = os.open(self._path, os.O_PATH)
+        fd = os.open(self.path, os.O_PATH)
         try:
             self._socket.connect(f"/proc/self/fd/{fd}")
         finally:
@@ -73,6 +73,10 @@ class Link:
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    def is_idle(self) -> bool:
+        """Whether all that was read has been used, so that another process could read on from here."""
+        return not (self._buffer or self._notices)
 
     def close(self) -> None:
         self._socket.close()
@@ -95,7 +99,7 @@ class Link:
             except OSError:
                 data = b""
             if not data:
-                raise Away(f"cannot reach gpud at {self._path}: it closed the connection")
+                raise Away(f"cannot reach gpud at {self.path}: it closed the connection")
             self._buffer += data
         if error := message.get("error"):
             if error["code"] == "stalled":  # as when this process was stopped just after it connected
@@ -110,7 +114,7 @@ class Link:
                 result: Message = message["ok"]
                 return result
             self._notices.append(message)
-        raise Silent(f"cannot reach gpud at {self._path}: it does not answer")
+        raise Silent(f"cannot reach gpud at {self.path}: it does not answer")
 
     def call(self, verb: str, fields: Message, timeout: float = REPLY_SECONDS) -> Message:
         self.send(verb, fields)

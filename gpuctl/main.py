@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import _signal
+import gc
 import os
 import sys
 
 # Ctrl-C should end gpuctl as it ends any program, with no traceback. An ignored SIGINT stays ignored.
 if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
+
+gc.set_threshold(50_000)  # a short run is over before it has any garbage worth looking for
 
 from gpuctl import options, terminal
 from gpuctl.wire import Refusal

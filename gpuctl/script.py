@@ -12,20 +12,6 @@ import os
 
 from gpuctl.runner import linux
 
-SHELLS = (
-    b"sh",
-    b"bash",
-    b"dash",
-    b"zsh",
-    b"ksh",
-    b"ksh93",
-    b"mksh",
-    b"ash",
-    b"busybox",
-    b"fish",
-    b"csh",
-    b"tcsh",
-)
 _WRAPPERS = (b"timeout", b"time", b"xargs", b"flock", b"strace", b"setsid", b"sudo", b"uv", b"uvx", b"pipx")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
@@ -58,7 +44,7 @@ class Ancestor:
     @property
     def is_shell(self) -> bool:
         # A script with a #! line takes the script's name, so the program behind it is asked too.
-        return self.name in SHELLS or os.fsencode(os.path.basename(self._link("exe"))) in SHELLS
+        return self.name in linux.SHELLS or os.fsencode(os.path.basename(self._link("exe"))) in linux.SHELLS
 
     @property
     def is_subshell(self) -> bool:

@@ -7,10 +7,9 @@ it imports as little as it can.
 from __future__ import annotations
 
 import os
+import sys
 
-import msgpack
-
-from gpuctl import __version__
+from gpuctl import __version__, smallpack
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -23,6 +22,7 @@ MAX_REPLY = 1 << 30
 SYSTEM_SOCKET = "/run/gpud/gpud.sock"
 # sockaddr_un holds 108 bytes. Longer paths are reached through /proc/self/fd.
 MAX_SOCKET_PATH = 107
+_SMALL = 1 << 14  # above this, importing the library pays for itself
 
 
 class Refusal(Exception):
@@ -44,8 +44,16 @@ def private_socket() -> str | None:
     return os.path.join(folder, "gpud.sock") if folder else None
 
 
+def _codec(size: int) -> Any:
+    if size <= _SMALL and "msgpack" not in sys.modules:
+        return smallpack
+    import msgpack
+
+    return msgpack
+
+
 def encode(message: dict[str, Any]) -> bytes:
-    body: bytes = msgpack.packb(message)
+    body: bytes = _codec(0).packb(message)
     return len(body).to_bytes(4, "big") + body
 
 
@@ -58,11 +66,11 @@ def take(buffer: bytearray, limit: int) -> dict[str, Any] | None:
         raise _bad_frame(f"it is {size} bytes long, and the limit is {limit}")
     if len(buffer) < 4 + size:
         return None
-    body = buffer[4 : 4 + size]
+    body = bytes(buffer[4 : 4 + size])
     del buffer[: 4 + size]
     try:
-        message = msgpack.unpackb(body)
-    except (ValueError, TypeError, OverflowError, msgpack.UnpackException):
+        message = _codec(size).unpackb(body)
+    except (ValueError, TypeError, OverflowError):
         raise _bad_frame("it is not valid msgpack") from None
     if not isinstance(message, dict):
         raise _bad_frame("it is not a map")

@@ -3,23 +3,16 @@
 from __future__ import annotations
 
 import _signal
-import _socket
 import errno
 import os
 
-import msgpack
-
-from gpuctl import terminal
+from gpuctl import smallpack, terminal
 from gpuctl.runner import linux
-from gpuctl.script import SHELLS
-from gpuctl.units import commas
 from gpuctl.wire import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
-
-    from gpuctl.client import Message
 
 
 def original_environment() -> dict[bytes, bytes]:
@@ -32,51 +25,11 @@ def original_environment() -> dict[bytes, bytes]:
     return environment if raw or os.access("/proc/self/environ", os.R_OK) else dict(os.environb)
 
 
-def job_variables(job: int, key: str, grant: Message, outer: dict[bytes, bytes]) -> dict[bytes, bytes]:
-    variables = {
-        "CUDA_VISIBLE_DEVICES": commas(grant["visible"]),
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        "GPUD_JOB_ID": str(job),
-        "GPUD_JOB_KEY": key,
-        "GPUD_GPUS": commas(grant["gpus"]),
-        "GPUD_GPU_UUIDS": commas(grant["uuids"]),
-        # Docker reads this as CSV, so a list needs the inner quotes.
-        "GPUD_DOCKER_GPUS": f'"device={commas(grant["uuids"]) or "none"}"',
-        "GPUD_ATTEMPT": "1",
-    }
-    result = {name.encode(): value.encode() for name, value in variables.items()}
-    if grant["ports"]:
-        # A port that an outer job was given is not the user's choice, and its other children have it too.
-        chosen = {name: outer[name] for name in _PORTS if name in outer and outer[name] != outer.get(b"GPUD_PORT")}
-        result[b"GPUD_PORT"] = b"%d" % _free_port(grant["ports"])
-        for name in _PORTS:
-            result[name] = chosen.get(name, next(iter(chosen.values()), result[b"GPUD_PORT"]))
-    return result
-
-
-_PORTS = (b"MASTER_PORT", b"PET_MASTER_PORT")
-
-
-def _free_port(ports: list[int]) -> int:
-    """No other job has these ports, but some other program may."""
-    for port in ports:
-        try:
-            probe = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
-            try:
-                probe.bind(("", port))
-            finally:
-                probe.close()
-        except OSError:
-            continue
-        return port
-    return ports[0]
-
-
 def _candidates(program: bytes, environment: dict[bytes, bytes]) -> list[bytes]:
     if b"/" in program or not program:
         return [program]
     folders = environment.get(b"PATH", b"/usr/local/bin:/usr/bin:/bin").split(b":")
-    return [os.path.join(folder or b".", program) for folder in folders]
+    return [(folder or b".") + b"/" + program for folder in folders]
 
 
 def _cannot_run(program: bytes, number: int, exists: bool) -> Refusal:
@@ -97,13 +50,15 @@ def _cannot_run(program: bytes, number: int, exists: bool) -> Refusal:
     return Refusal(f"{what}: command not found", hint, "not-found")
 
 
-def check(program: bytes, environment: dict[bytes, bytes]) -> None:
-    """Refuse a mistyped command now, and not after hours in the queue."""
+def locate(program: bytes, environment: dict[bytes, bytes]) -> bytes:
+    """The file to execute. A mistyped command is refused now, and not after hours in the queue."""
     number = errno.ENOENT
     for path in _candidates(program, environment):
+        if not os.access(path, os.F_OK):
+            continue
         if os.path.isfile(path) and os.access(path, os.X_OK):
-            return
-        if os.path.isfile(path) or (b"/" in program and os.path.exists(path)):
+            return path
+        if os.path.isfile(path) or b"/" in program:
             number = errno.EACCES
     raise _cannot_run(program, number, exists=False)
 
@@ -118,7 +73,7 @@ class Signals:
         # Python ignores SIGPIPE and SIGXFSZ before any code can see how they stood. A shell passes on what
         # it ignores itself. Other parents, Python among them, put back the default for their children.
         name, fields = linux.stat(os.getppid())
-        self._parent_ignores = int(fields[33]) if fields and name in SHELLS else 0
+        self._parent_ignores = int(fields[33]) if fields and name in linux.SHELLS else 0
 
     def restore(self) -> None:
         _signal.signal(_signal.SIGCHLD, self._child)
@@ -128,30 +83,23 @@ class Signals:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)
 
 
-def await_gate(gate: int, argv: list[bytes], environment: dict[bytes, bytes], signals: Signals) -> NoReturn:
+def await_gate(gate: int, path: bytes, argv: list[bytes], environment: dict[bytes, bytes], signals: Signals) -> NoReturn:
     """Become the command once the job's variables arrive. If the gate closes first, nothing runs."""
     signals.restore()
-    with open(gate, "rb", buffering=0) as file:
-        variables = file.readall()
+    variables = os.read(gate, 1 << 16)
     if not variables:
         os._exit(125)
-    environment = environment | msgpack.unpackb(variables)
-    number, exists = errno.ENOENT, False
-    for path in _candidates(argv[0], environment):
+    environment = environment | smallpack.unpackb(variables)
+    try:
         try:
-            try:
-                os.execve(path, argv, environment)
-            except OSError as error:
-                # As in a shell, a text file with no #! line is a shell script.
-                if error.errno != errno.ENOEXEC or b"\0" in _first_line(path):
-                    raise
-                os.execve(b"/bin/sh", [b"/bin/sh", path, *argv[1:]], environment)
+            os.execve(path, argv, environment)
         except OSError as error:
-            if os.path.isfile(path):
-                number, exists = error.errno or number, True
-                if number != errno.EACCES:
-                    break
-    refusal = _cannot_run(argv[0], number, exists)
+            # As in a shell, a text file with no #! line is a shell script.
+            if error.errno != errno.ENOEXEC or b"\0" in _first_line(path):
+                raise
+            os.execve(b"/bin/sh", [b"/bin/sh", path, *argv[1:]], environment)
+    except OSError as error:
+        refusal = _cannot_run(argv[0], error.errno or 0, os.path.isfile(path))
     terminal.complain(refusal)
     os._exit(127 if refusal.code == "not-found" else 126)
 

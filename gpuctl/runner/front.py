@@ -6,7 +6,8 @@ import _signal
 import os
 
 from gpuctl import terminal
-from gpuctl.runner import command, keeper, linux
+from gpuctl.runner import command, forks, linux
+from gpuctl.runner.variables import job_variables
 from gpuctl.waiting import Ticket
 from gpuctl.wire import Refusal
 
@@ -25,10 +26,11 @@ def run(kind: str, values: Values, words: list[str]) -> NoReturn:
     argv = [environment.get(b"SHELL") or b"/bin/sh"] if kind == "shell" else list(map(os.fsencode, words))
     if not argv:
         raise Refusal("cannot run nothing", "name a command, as in `gpuctl run -n 1 -- python train.py`", "usage")
-    command.check(argv[0], environment)
+    path = command.locate(argv[0], environment)
 
     ticket = Ticket(kind, values, argv, script=[])
-    child = keeper.spawn(kind, argv, environment, ticket.path, ticket.link.fileno())
+    link = ticket.link
+    child = forks.spawn(kind, path, argv, environment, link)
     try:
         grant = ticket.wait(lambda: ticket.take({"keeper": child.pid, "command": child.command}))
     except Refusal:
@@ -38,14 +40,15 @@ def run(kind: str, values: Values, words: list[str]) -> NoReturn:
 
     passed_on = _signal.valid_signals() - _STOPS
     _signal.pthread_sigmask(_signal.SIG_BLOCK, passed_on)
-    variables = command.job_variables(ticket.job, ticket.key, grant, environment)
-    child.tell({"job": ticket.job, "key": ticket.key, "variables": variables})
+    variables = job_variables(ticket.job, ticket.key, grant, environment)
+    same_link = ticket.link is link and link.is_idle()
+    child.tell({"job": ticket.job, "key": ticket.key, "variables": variables, "same_link": same_link})
     ticket.link.close()
     linux.close_all_but({2, child.orders, child.answers})
     _end_as(_await_status(child, passed_on))
 
 
-def _await_status(child: keeper.Handle, passed_on: set[int]) -> int:
+def _await_status(child: forks.Handle, passed_on: set[int]) -> int:
     """Pass on signals until the command has ended. The result is its status, or minus its signal."""
     while True:
         info = _signal.sigwaitinfo(passed_on)

@@ -8,96 +8,21 @@ import select
 import sys
 import time
 
-import msgpack
-
-from gpuctl import terminal, wire
-from gpuctl.runner import command, linux
+from gpuctl import smallpack, terminal, wire
+from gpuctl.runner import linux
 from gpuctl.runner.reporter import Reporter
 from gpuctl.units import count, readable
-from gpuctl.wire import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
-    from gpuctl.client import Message
+    from gpuctl.client import Link
 
 # Helpers such as the `tee` in `cmd > >(tee log)` finish just after the command, and should be left to.
 SETTLE_SECONDS = 0.25
 SILENCE_SECONDS = 1.0  # how long gpuctl's return waits for a daemon that does not answer
 TIME_LIMIT_STATUS = 124
-
-
-class Handle:
-    """gpuctl's side of the two pipes to its keeper."""
-
-    def __init__(self, pid: int, orders: int, answers: int) -> None:
-        self.pid, self.orders, self.answers = pid, orders, answers
-        self._command = 0
-
-    @property
-    def command(self) -> int:
-        """The pid of the process that waits to become the command."""
-        if not self._command:
-            self._command = int.from_bytes(os.read(self.answers, 4), "big")
-            os.set_blocking(self.answers, False)
-        if not self._command:
-            raise Refusal("cannot start a process for the command", "see whether you are at `ulimit -u`")
-        return self._command
-
-    def tell(self, message: Message) -> None:
-        try:
-            os.write(self.orders, wire.encode(message))
-        except BrokenPipeError:
-            pass  # its death is seen through SIGCHLD
-
-    def status(self) -> int | None:
-        try:
-            data = os.read(self.answers, 4)
-        except BlockingIOError:
-            return None
-        return int.from_bytes(data, "big", signed=True) if data else None
-
-    def dismiss(self) -> None:
-        """The command will not run."""
-        os.close(self.orders)
-        os.kill(self.pid, _signal.SIGCONT)
-        os.waitpid(self.pid, 0)
-
-
-def spawn(kind: str, argv: list[bytes], environment: dict[bytes, bytes], path: str, link: int) -> Handle:
-    """Fork the keeper, which forks the command's process. Both then wait for the grant."""
-    signals = command.Signals()
-    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
-    front = os.getpid()
-    try:
-        (orders_in, orders), (answers, answers_out) = os.pipe(), os.pipe()
-        pid = os.fork()
-    except OSError as error:
-        raise Refusal(f"cannot start a process: {error.strerror}", "see `ulimit -u` and `ulimit -n`") from None
-    if pid:
-        os.close(orders_in)
-        os.close(answers_out)
-        return Handle(pid, orders, answers)
-
-    try:
-        _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
-        for fd in (orders, answers, link):
-            os.close(fd)
-        linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
-        # Should the whole group be stopped when gpuctl is killed, the keeper must still wake to say so.
-        linux.prctl(linux.PR_SET_PDEATHSIG, _signal.SIGCONT)
-        gate_in, gate = os.pipe()
-        if (child := os.fork()) == 0:
-            for fd in (gate, orders_in, answers_out):
-                os.close(fd)
-            command.await_gate(gate_in, argv, environment, signals)
-        os.write(answers_out, child.to_bytes(4, "big"))
-        linux.close_all_but({orders_in, answers_out, gate, *([2] if sys.stderr else [])})
-        Keeper(kind, front, child, orders_in, answers_out).keep(gate, path)
-    except Exception as error:
-        terminal.say(f"cannot look after the command: {error}")
-    os._exit(125)
 
 
 class Keeper:
@@ -113,7 +38,7 @@ class Keeper:
         self._said_why = False
         self._impatient = False
 
-    def keep(self, gate: int, path: str) -> NoReturn:
+    def keep(self, gate: int, link: Link) -> NoReturn:
         wakeup, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
         _signal.signal(_signal.SIGCHLD, lambda *_: None)
@@ -128,11 +53,15 @@ class Keeper:
         while _signal.sigtimedwait(_signal.valid_signals() - {_signal.SIGCHLD}, 0):
             pass  # what came during the wait says nothing about later signals
         try:
-            os.write(gate, msgpack.packb(start["variables"]))
+            os.write(gate, smallpack.packb(start["variables"]))
         except BrokenPipeError:
             pass  # it was killed at the gate, which its status will show
         os.close(gate)
-        self._job, self._reporter = start["job"], Reporter(path, start["job"], start["key"])
+        if not start["same_link"]:
+            link.close()
+        self._job = start["job"]
+        self._reporter = Reporter(link.path, self._job, start["key"], link if start["same_link"] else None)
+
         # `pkill gpuctl` must not reach the keeper too, or it would look like a signal to the whole group.
         linux.rename(b"gpu-keeper job %d" % self._job)
 
@@ -166,7 +95,7 @@ class Keeper:
         if reporter.failing or reporter.finished or self._impatient:
             return True
         if reporter.heard:
-            return self._kind == "shell" and reporter.standing["state"] == "running"
+            return self._kind == "shell" and reporter.standing.get("state") == "running"
         return time.monotonic() >= self._exited_at + SETTLE_SECONDS + SILENCE_SECONDS
 
     def _sleep(self, wakeup: int) -> None:

@@ -6,6 +6,7 @@ import _ctypes
 import os
 
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 1, 4, 36
+SHELLS = b"sh bash dash zsh ksh ksh93 mksh ash busybox fish csh tcsh".split()
 
 # `ctypes` itself takes a tenth of a whole run to import, and one call needs none of it.
 _prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[arg-type]
@@ -18,8 +19,11 @@ def prctl(option: int, value: int) -> None:
 def read(path: str) -> bytes:
     """A file under /proc, or nothing if its process has gone."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.readall()
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(fd, 1 << 13), b""))
+        finally:
+            os.close(fd)
     except OSError:
         return b""
 

@@ -12,18 +12,18 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuctl.client import Message
 
-FIRST_CONTACT = 0.1  # a command that ends sooner needs only one report
 FIRST_RETRY, LAST_RETRY = 0.02, 1.0
 
 
 class Reporter:
-    def __init__(self, path: str, job: int, key: str) -> None:
+    def __init__(self, path: str, job: int, key: str, link: Link | None) -> None:
+        """`link` is the connection on which the job was granted, if the daemon's notices still come on it."""
         self._path = path
         self._report: Message = {"job": job, "key": key}
         self._unanswered = 0
         self._backoff = FIRST_RETRY
-        self.link: Link | None = None
-        self.due: float | None = time.monotonic() + FIRST_CONTACT  # when to send the report next
+        self.link = link
+        self.due = None if link else time.monotonic()  # when to send the report next
         self.standing: Message = {}  # the daemon's last word on the job
         self.messages: list[str] = []  # from the daemon, for the user
         self.failing = False  # the last attempt found no daemon, or one that cannot write

@@ -26,8 +26,11 @@ def boot_id() -> str:
 
 def read(pid: int | str, name: str) -> bytes | None:
     try:
-        with open(f"/proc/{pid}/{name}", "rb", buffering=0) as file:
-            return file.readall()
+        fd = os.open(f"/proc/{pid}/{name}", os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(fd, 1 << 13), b""))
+        finally:
+            os.close(fd)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
 
@@ -47,10 +50,8 @@ def stat(pid: int) -> Stat | None:
 
 def status(pid: int | str, key: bytes) -> list[int] | None:
     """The numbers on one line of /proc/PID/status."""
-    for line in (read(pid, "status") or b"").split(b"\n"):
-        if line.startswith(key + b":"):
-            return [int(word) for word in line.split()[1:]]
-    return None
+    _, found, rest = (read(pid, "status") or b"").partition(b"\n" + key + b":")
+    return [int(word) for word in rest.partition(b"\n")[0].split()] if found else None
 
 
 def lineage(pid: int) -> tuple[Process, ...]:

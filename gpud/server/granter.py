@@ -37,7 +37,7 @@ class Granter:
             self._audience.explain_soon()
         if isinstance(record, Ended | Released):
             self._recheck = FIRST_RECHECK
-            self.wake()
+            self._loop.call_later(0 if self._table.state.queue else FIRST_RECHECK, self.wake)
 
     def wake(self) -> None:
         self._wanted.set()

@@ -120,7 +120,7 @@ async def withdraw(call: Call, request: requests.Withdraw) -> Message:
 async def report(call: Call, request: requests.Report) -> Message:
     parts, job = call.parts, call.own_job(request.job, request.key)
     if job.live:
-        if not (job.lease and job.lease.command and call.process in job.lease.holders):
+        if not (job.lease and job.lease.command and call.process in (job.spec.client, *job.lease.holders)):
             raise Refusal(f"cannot report on job {job.id}: you are not its keeper", "see the protocol", "denied")
         parts.audience.attach(job, call.connection)
         status = request.exit_code, request.signal

@@ -29,7 +29,7 @@ def identify(fd: int) -> Peer:
     pid, uid, gid = struct.unpack("iII", _option(fd, socket.SO_PEERCRED, 12))
     groups = (group for (group,) in struct.iter_unpack("I", _option(fd, _SO_PEERGROUPS, 256)))
     entry = procfs.stat(pid) if pid else None
-    local = entry is not None and _shares_namespaces(pid) and _is_still_the_caller(fd, pid, uid)
+    local = entry is not None and _namespaces(pid) == _OUR_NAMESPACES and _is_still_the_caller(fd, pid, uid)
     return Peer(uid, frozenset({gid, *groups}), entry.process if entry and local else None)
 
 
@@ -44,10 +44,12 @@ def _option(fd: int, option: int, room: int) -> bytes:
             raise OSError(number, os.strerror(number))
 
 
-def _shares_namespaces(pid: int) -> bool:
+def _namespaces(pid: int | str) -> tuple[int, bytes | None]:
     """Told from two files that anyone may read. The links in /proc/PID/ns need the right to trace."""
-    theirs, ours = procfs.status(pid, b"NSpid") or [pid], procfs.status("self", b"NSpid") or [0]
-    return len(theirs) == len(ours) and procfs.read(pid, "uid_map") == procfs.read("self", "uid_map")
+    return len(procfs.status(pid, b"NSpid") or [pid]), procfs.read(pid, "uid_map")
+
+
+_OUR_NAMESPACES = _namespaces("self")
 
 
 def _is_still_the_caller(fd: int, pid: int, uid: int) -> bool:

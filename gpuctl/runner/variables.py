@@ -1,0 +1,50 @@
+"""The environment variables that a job gets. docs/jobs.md lists them."""
+
+from __future__ import annotations
+
+import _socket
+
+from gpuctl.units import commas
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.client import Message
+
+_PORTS = (b"MASTER_PORT", b"PET_MASTER_PORT")
+
+
+def job_variables(job: int, key: str, grant: Message, outer: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    variables = {
+        "CUDA_VISIBLE_DEVICES": commas(grant["visible"]),
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "GPUD_JOB_ID": str(job),
+        "GPUD_JOB_KEY": key,
+        "GPUD_GPUS": commas(grant["gpus"]),
+        "GPUD_GPU_UUIDS": commas(grant["uuids"]),
+        # Docker reads this as CSV, so a list needs the inner quotes.
+        "GPUD_DOCKER_GPUS": f'"device={commas(grant["uuids"]) or "none"}"',
+        "GPUD_ATTEMPT": "1",
+    }
+    result = {name.encode(): value.encode() for name, value in variables.items()}
+    if grant["ports"]:
+        # A port that an outer job was given is not the user's choice, and its other children have it too.
+        chosen = {name: outer[name] for name in _PORTS if name in outer and outer[name] != outer.get(b"GPUD_PORT")}
+        result[b"GPUD_PORT"] = b"%d" % _free_port(grant["ports"])
+        for name in _PORTS:
+            result[name] = chosen.get(name, next(iter(chosen.values()), result[b"GPUD_PORT"]))
+    return result
+
+
+def _free_port(ports: list[int]) -> int:
+    """No other job has these ports, but some other program may."""
+    for port in ports:
+        try:
+            probe = _socket.socket(_socket.AF_INET, _socket.SOCK_STREAM)
+            try:
+                probe.bind(("", port))
+            finally:
+                probe.close()
+        except OSError:
+            continue
+        return port
+    return ports[0]
