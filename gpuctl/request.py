@@ -56,6 +56,8 @@ def request(values: Values) -> None:
 
 def release(values: Values, words: list[str]) -> None:
     gpus = [whole(number) for word in words for number in word.replace(",", " ").split()]
+    if words and not gpus:
+        raise Refusal("cannot release: the list of GPUs is empty", "check the variable that should hold it", "usage")
     above = script.ancestors()
     # A bare `release` in a helper script must not give away the lease of the shell that ran it.
     pids = [process.pid for process in (above if gpus else script.script(above))]

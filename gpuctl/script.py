@@ -101,12 +101,12 @@ def holders() -> list[Ancestor]:
             if process.reads(written):
                 reader = depth  # and on up: in `G=$(pick)`, the function may only pass the answer along
             written.add(process.output)
-        if reader:
+        if not chain or (reader and chain[reader - 1].is_shell):
             return chain[:reader]
-        # A helper program whose output is the answer, as in `G=$(./pick-gpu)`, holds nothing itself.
-        rest = above[len(chain) :]
-        if not (ours and chain and chain[-1].output == ours and _is_captured(ours, rest)):
-            return chain if chain and not chain[-1].is_wrapper else []
+        # A program whose output is the answer holds nothing itself: `G=$(./pick-gpu)`, `G=$(cat <(...))`.
+        top, rest = chain[-1], above[len(chain) :]
+        if not (top.output and (reader or top.output == ours) and _is_captured(top.output, rest)):
+            return chain[:reader] if reader else [] if top.is_wrapper else chain
         chain += script(rest)
 
 

@@ -49,7 +49,7 @@ def packb(value: Any) -> bytes:
         tag, body = b"\xdf", b"".join([packb(key) + packb(item) for key, item in value.items()])
     else:
         tag, body = b"\xdd", b"".join(map(packb, value))
-    return tag + len(value).to_bytes(4, "big") + body
+    return b"".join((tag, len(value).to_bytes(4, "big"), body))
 
 
 def unpackb(data: bytes) -> Any:

@@ -114,7 +114,9 @@ class Ticket:
                 place, self._reason = message["place"], message["reason"]
                 waiting = f"job {self.job} is waiting, {'next in line' if place == 1 else f'place {place}'}"
             # What has already arrived comes first: it may be the offer.
-            if (message := self.link.notice(0 if waiting else None)) is None:
+            if (message := self.link.notice(0 if waiting else 2 * SILENCE_SECONDS)) is None:
+                if not waiting:
+                    raise client.Silent(f"cannot reach gpud at {self.path}: it does not answer")
                 self._give_up_if_due()
                 self._show(f"{waiting}: {self._reason}")
                 message = self.link.notice(self._nap())

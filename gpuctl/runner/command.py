@@ -83,7 +83,9 @@ class Signals:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, self._mask)
 
 
-def await_gate(gate: int, path: bytes, argv: list[bytes], environment: dict[bytes, bytes], signals: Signals) -> NoReturn:
+def await_gate(
+    gate: int, path: bytes, argv: list[bytes], environment: dict[bytes, bytes], signals: Signals
+) -> NoReturn:
     """Become the command once the job's variables arrive. If the gate closes first, nothing runs."""
     signals.restore()
     variables = os.read(gate, 1 << 16)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import _signal
 import os
-import sys
 
 from gpuctl import terminal, wire
 from gpuctl.runner import command, linux
@@ -81,7 +80,7 @@ def spawn(kind: str, path: bytes, argv: list[bytes], environment: dict[bytes, by
                 os.close(fd)
             command.await_gate(gate_in, path, argv, environment, signals)
         os.write(answers_out, child.to_bytes(4, "big"))
-        linux.close_all_but({orders_in, answers_out, gate, link.fileno(), *([2] if sys.stderr else [])})
+        os.close(gate_in)
         Keeper(kind, front, child, orders_in, answers_out).keep(gate, link)
     except Exception as error:
         terminal.say(f"cannot look after the command: {error}")

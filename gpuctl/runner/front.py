@@ -7,6 +7,7 @@ import os
 
 from gpuctl import terminal
 from gpuctl.runner import command, forks, linux
+from gpuctl.runner.keeper import HEAD_START
 from gpuctl.runner.variables import job_variables
 from gpuctl.waiting import Ticket
 from gpuctl.wire import Refusal
@@ -44,22 +45,25 @@ def run(kind: str, values: Values, words: list[str]) -> NoReturn:
     same_link = ticket.link is link and link.is_idle()
     child.tell({"job": ticket.job, "key": ticket.key, "variables": variables, "same_link": same_link})
     ticket.link.close()
-    linux.close_all_but({2, child.orders, child.answers})
     _end_as(_await_status(child, passed_on))
 
 
 def _await_status(child: forks.Handle, passed_on: set[int]) -> int:
     """Pass on signals until the command has ended. The result is its status, or minus its signal."""
+    tidy = False
     while True:
-        info = _signal.sigwaitinfo(passed_on)
-        if info.si_signo != _signal.SIGCHLD:
+        info = _signal.sigwaitinfo(passed_on) if tidy else _signal.sigtimedwait(passed_on, HEAD_START)
+        if info is None:
+            linux.close_all_but({2, child.orders, child.answers})
+            tidy = True
+        elif info.si_signo != _signal.SIGCHLD:
             child.tell({"signal": info.si_signo, "sender": info.si_pid})
-            continue
-        gone = os.waitpid(child.pid, os.WNOHANG)[0]
-        if (status := child.status()) is not None:
-            return status
-        if gone:
-            return _await_orphan(child.command, passed_on)
+        else:
+            gone = os.waitpid(child.pid, os.WNOHANG)[0]
+            if (status := child.status()) is not None:
+                return status
+            if gone:
+                return _await_orphan(child.command, passed_on)
 
 
 def _await_orphan(pid: int, passed_on: set[int]) -> int:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 SETTLE_SECONDS = 0.25
 SILENCE_SECONDS = 1.0  # how long gpuctl's return waits for a daemon that does not answer
 TIME_LIMIT_STATUS = 124
+HEAD_START = 0.02  # housekeeping waits this long, so that it does not slow the command's start
 
 
 class Keeper:
@@ -37,6 +38,7 @@ class Keeper:
         self._settled = False
         self._said_why = False
         self._impatient = False
+        self._tidy_at: float | None = None
 
     def keep(self, gate: int, link: Link) -> NoReturn:
         wakeup, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -62,15 +64,23 @@ class Keeper:
         self._job = start["job"]
         self._reporter = Reporter(link.path, self._job, start["key"], link if start["same_link"] else None)
 
-        # `pkill gpuctl` must not reach the keeper too, or it would look like a signal to the whole group.
-        linux.rename(b"gpu-keeper job %d" % self._job)
-
+        self._own_fds = {self._orders, self._answers, wakeup, waker}
+        self._tidy_at = time.monotonic() + HEAD_START
         while True:
             self._step()
             if self._empty and self._reporter.finished:
                 self._release_front(wake=False)
                 os._exit(0)
+            if self._tidy_at is not None and self._tidy_at <= time.monotonic():
+                self._tidy()
             self._sleep(wakeup)
+
+    def _tidy(self) -> None:
+        self._tidy_at = None
+        link = self._reporter.link
+        linux.close_all_but(self._own_fds | ({link.fileno()} if link else set()) | ({2} if sys.stderr else set()))
+        # `pkill gpuctl` must not reach the keeper too, or it would look like a signal to the whole group.
+        linux.rename(b"gpu-keeper job %d" % self._job)
 
     def _step(self) -> None:
         reporter = self._reporter
@@ -104,7 +114,7 @@ class Keeper:
         for fd in (wakeup, self._orders if self._front_waits else None, reporter.link):
             if fd is not None:
                 poll.register(fd, select.POLLIN)
-        times = [] if reporter.due is None or reporter.finished else [reporter.due]
+        times = [due for due in (self._tidy_at, None if reporter.finished else reporter.due) if due is not None]
         if self._status is not None and not self._settled:
             times.append(self._exited_at + SETTLE_SECONDS)
         elif self._status is not None and self._front_waits and not reporter.heard:

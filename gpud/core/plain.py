@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get
 
 T = TypeVar("T")
 _Loader = Callable[[Any, str], Any]
+_SCALARS = frozenset({bool, bytes, float, int, str})
 
 
 class Mismatch(ValueError):
@@ -19,13 +20,13 @@ class Mismatch(ValueError):
 
 
 def dump(value: Any) -> Any:
+    if value is None or type(value) in _SCALARS:
+        return value
     if isinstance(value, tuple | list):
         return [dump(item) for item in value]
     if isinstance(value, dict):
         return {key: dump(item) for key, item in value.items()}
-    if fields := getattr(value, "__dataclass_fields__", None):
-        return {name: dump(getattr(value, name)) for name in fields}
-    return value
+    return {name: dump(getattr(value, name)) for name in value.__dataclass_fields__}
 
 
 def load(kind: type[T], data: Any) -> T:

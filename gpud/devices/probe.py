@@ -1,4 +1,4 @@
-"""The probe process: answers each line on stdin with one reading on a pipe.
+"""The probe process: answers each byte from the daemon with one reading.
 
 NVML can hang beyond the reach of SIGKILL, does not survive a fork, blocks a GPU reset while it is open,
 and keeps the library that it first loaded. So it lives here, in a process that the daemon can give up on.
@@ -7,7 +7,8 @@ and keeps the library that it first loaded. So it lives here, in a process that 
 import ctypes
 import os
 import signal
-import sys
+import socket
+from contextlib import suppress
 from dataclasses import replace
 
 from gpuctl import wire
@@ -32,9 +33,6 @@ def _with_identities(sample: Sample) -> Sample:
 def main(simulate: str | None = None) -> None:
     # A probe that hangs in the driver would not notice that the daemon has gone.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-    # The driver may print to stdout, so frames get a descriptor of their own.
-    out = open(os.dup(1), "wb")  # noqa: SIM115
-    os.dup2(2, 1)
     if simulate is None:
         from gpud.devices.nvml import Nvml
 
@@ -43,12 +41,11 @@ def main(simulate: str | None = None) -> None:
         from gpud.devices.simulated import Simulated
 
         read = Simulated(simulate).read
-    while sys.stdin.buffer.readline():
-        reading = read()
-        reading = Reading(tuple(map(_with_identities, reading.samples)), reading.problem)
-        try:
-            out.write(wire.encode(plain.dump(reading)))
-            out.flush()
-        except BrokenPipeError:
-            break
+    last = None
+    with suppress(OSError), socket.socket(fileno=0) as daemon:
+        while daemon.recv(1):
+            reading = read()
+            reading = Reading(tuple(map(_with_identities, reading.samples)), reading.problem)
+            daemon.sendall(wire.encode({} if reading == last else plain.dump(reading)))
+            last = reading
     os._exit(0)

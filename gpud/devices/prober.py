@@ -1,7 +1,7 @@
 """The daemon's side of the probe process: deadlines, and starting a new one without piling them up."""
 
 import asyncio
-import os
+import socket
 import subprocess
 import sys
 import time
@@ -26,7 +26,8 @@ class Prober:
     def __init__(self, simulate: str | None) -> None:
         self._simulate = simulate
         self._probe: subprocess.Popen[bytes] | None = None
-        self._warm = False
+        self._last: Reading | None = None  # from this probe
+        self._socket = socket.socket(socket.AF_UNIX)
         self._dying: list[subprocess.Popen[bytes]] = []
         self._problem = ""
         self._retry_at, self._backoff = 0.0, FIRST_RETRY
@@ -38,15 +39,14 @@ class Prober:
             return Reading(problem=self._problem)
         try:
             if self._probe is None:
-                self._probe, self._warm = self._spawn(), False
-            deadline = timeout if self._warm else timeout * FIRST_READING_FACTOR
-            reading = await asyncio.wait_for(self._ask(self._probe), deadline)
-        except asyncio.TimeoutError:
+                self._probe, self._last = self._spawn(), None
+                timeout *= FIRST_READING_FACTOR
+            reading = await self._ask(timeout)
+        except TimeoutError:
             reading = Reading(problem=f"the NVIDIA driver hangs: NVML gave no answer in {format_time(timeout)}")
         except (OSError, EOFError, wire.Refusal, plain.Mismatch) as error:
             reading = Reading(problem=f"the process that reads the GPUs failed: {error}")
         else:
-            self._warm = True
             if not reading.problem or self._simulate:
                 self._backoff = FIRST_RETRY
                 return reading
@@ -61,36 +61,33 @@ class Prober:
         command = [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, path, *filter(None, [self._simulate])]
         if sys.dont_write_bytecode:
             command.insert(1, "-B")
-        return subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, cwd="/", start_new_session=True
-        )
+        self._socket.close()
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        with theirs:
+            return subprocess.Popen(command, stdin=theirs.fileno(), stdout=2, cwd="/", start_new_session=True)
 
-    async def _ask(self, probe: subprocess.Popen[bytes]) -> Reading:
-        assert probe.stdin
-        assert probe.stdout
-        loop, fd = asyncio.get_running_loop(), probe.stdout.fileno()
-        readable, buffer = asyncio.Event(), bytearray()
-        probe.stdin.write(b"\n")
-        os.set_blocking(fd, False)
-        loop.add_reader(fd, readable.set)
+    async def _ask(self, timeout: float) -> Reading:
+        """An empty frame means that nothing has changed, which is usual and spares both sides the work."""
+        loop, buffer = asyncio.get_running_loop(), bytearray()
+        # Shutting the socket is what ends the wait for a probe that hangs.
+        deadline = loop.time() + timeout
+        timer = loop.call_at(deadline, self._socket.shutdown, socket.SHUT_RD)
         try:
+            self._socket.send(b"?")
             while (message := wire.take(buffer, wire.MAX_REPLY)) is None:
-                await readable.wait()
-                readable.clear()
-                if (data := probe.stdout.read(1 << 16)) == b"":
-                    raise EOFError("it died")
-                buffer += data or b""
+                if not (data := await loop.sock_recv(self._socket, 1 << 16)):
+                    raise TimeoutError if loop.time() >= deadline - 0.01 else EOFError("it died")
+                buffer += data
         finally:
-            loop.remove_reader(fd)
-        return plain.load(Reading, message)
+            timer.cancel()
+        if message or self._last is None:
+            self._last = plain.load(Reading, message)
+        return self._last
 
     def let_go(self) -> None:
         """End the probe without waiting: inside a hung driver call it may never die."""
         if (probe := self._probe) is not None:
-            assert probe.stdin
-            assert probe.stdout
             probe.kill()
-            probe.stdin.close()
-            probe.stdout.close()
             self._dying.append(probe)
             self._probe = None

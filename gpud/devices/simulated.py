@@ -1,5 +1,6 @@
 """A simulated machine: a number of GPUs, a ready-made machine, or a file. See docs/simulation.md."""
 
+import functools
 import uuid
 from dataclasses import replace
 from pathlib import Path
@@ -70,6 +71,7 @@ class Simulated:
             return Reading(problem=error.message)
 
 
+@functools.cache
 def _idle(index: int, name: str = "NVIDIA H100 80GB HBM3", memory: int | None = 80 * GIB) -> Sample:
     identity = f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'gpud simulated {index}')}"
     gpu = Gpu(identity, index, f"{name} (simulated)", memory, simulated=True)

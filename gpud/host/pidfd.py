@@ -92,3 +92,13 @@ class Watch:
         self._callback = None
         for fd in list(self._fds):
             self._drop(fd)
+
+
+async def deaths(processes: Iterable[Process], timeout: float) -> None:
+    """Wait until all of `processes` have died, or the time is up."""
+    done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    watch = Watch(processes, lambda: done.set_result(None))
+    try:
+        await asyncio.wait([done], timeout=timeout)
+    finally:
+        watch.cancel()

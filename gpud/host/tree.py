@@ -4,13 +4,65 @@ The job's keeper adopts every orphan, so all of them are below it, `setsid` or n
 gpuctl adopts them. Only if both are gone does the mark in their environment have to serve.
 """
 
+import asyncio
+import signal
 from collections import defaultdict
+from itertools import islice
 
 from gpud.core.model import Job, Process
-from gpud.host import procfs
+from gpud.host import pidfd, procfs
+from gpud.host.threads import in_thread
+
+MAX_WATCHED = 16  # of a job's processes at a time
+LOOK_AGAIN = 0.02
 
 
-def members(job: Job, known: set[Process]) -> set[Process]:
+class Tree:
+    """The processes of a job that is ending."""
+
+    def __init__(self, job: Job) -> None:
+        assert job.lease
+        self._job, self._keeper = job, job.lease.holders[0]
+        self._known: set[Process] = set()
+
+    async def _scan(self) -> set[Process]:
+        self._known = await in_thread(lambda: _members(self._job, self._known))
+        return self._known
+
+    def _adopted(self) -> list[int]:
+        """The keeper's children, dead or alive. Unlike a scan, this is one quick look."""
+        pid = self._keeper.pid
+        children = [int(word) for word in (procfs.read(pid, f"task/{pid}/children") or b"").split()]
+        return children if (entry := procfs.stat(pid)) and entry.process == self._keeper else []
+
+    async def terminate(self) -> None:
+        for process in await self._scan():
+            pidfd.send(process, signal.SIGTERM, signal.SIGCONT)
+
+    def kill(self) -> None:
+        for pid in reversed(self._adopted()):
+            if (entry := procfs.stat(pid)) and entry.parent == self._keeper.pid:
+                pidfd.send(entry.process, signal.SIGKILL)
+        for process in self._known:
+            pidfd.send(process, signal.SIGKILL)
+
+    async def is_empty(self) -> bool:
+        """A scan misses a process that forks and exits during it. So nothing may stir across two."""
+        before = self._adopted()
+        return not await self._scan() and not await self._scan() and self._adopted() == before and _all_dead(before)
+
+    async def changed(self, timeout: float) -> None:
+        if self._known:
+            await pidfd.deaths(islice(self._known, MAX_WATCHED), timeout)
+        else:
+            await asyncio.sleep(LOOK_AGAIN)
+
+
+def _all_dead(pids: list[int]) -> bool:
+    return all((entry := procfs.stat(pid)) is not None and entry.dead for pid in pids)
+
+
+def _members(job: Job, known: set[Process]) -> set[Process]:
     """The job's live processes. `known` are ones found before, which may since have lost their parents.
 
     It reads all of /proc, and an environment can block on a hung file system: call it off the loop.

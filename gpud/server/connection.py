@@ -1,8 +1,13 @@
-"""One client's connection: frames in, replies and notices out, with limits on all of them."""
+"""One client's connection: frames in, replies and notices out, with limits on all of them.
+
+It works on the bare socket. Setting up asyncio's streams for each caller took a fifth of the daemon's time.
+"""
 
 import asyncio
 import logging
+import socket
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from gpuctl import wire
@@ -14,14 +19,17 @@ log = logging.getLogger(__name__)
 Message = dict[str, Any]
 
 STALL_SECONDS = 5
-MAX_UNREAD_NOTICES = 1 << 18  # bytes
+MAX_UNREAD_NOTICES = 1 << 16  # bytes, beyond what the kernel holds
 
 
 class Connection:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, peer: Peer) -> None:
-        self._reader, self._writer = reader, writer
-        self._buffer = bytearray()
+    def __init__(self, sock: socket.socket, peer: Peer) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._socket = sock
+        self._inbox, self._outbox = bytearray(), bytearray()
+        self._drained = asyncio.Event()
         self._has_spoken = False
+        self._open = True
         self.peer = peer
 
     async def serve(self, answer: Callable[["Connection", Message], Awaitable[Message]]) -> None:
@@ -36,8 +44,8 @@ class Connection:
                     log.exception("cannot answer a request")
                     hint = "this is a fault in gpud; its log has the details"
                     self.refuse(Refusal(f"cannot answer: {type(error).__name__}", hint, "internal"))
-                await self._writer.drain()
-                await asyncio.sleep(0)  # a client that sends many requests at once takes turns with others
+                # A client that does not read its replies is not read from. One that floods takes turns.
+                await (self._drained.wait() if self._outbox else asyncio.sleep(0))
         except Refusal as refusal:
             self.refuse(refusal)
         except OSError:
@@ -46,12 +54,12 @@ class Connection:
     async def _receive(self) -> Message | None:
         stall = None
         try:
-            while (request := wire.take(self._buffer, wire.MAX_REQUEST)) is None:
-                if stall is None and (self._buffer or not self._has_spoken):
-                    stall = asyncio.get_running_loop().call_later(STALL_SECONDS, self._stalled)
-                if not (data := await self._reader.read(1 << 16)):
+            while (request := wire.take(self._inbox, wire.MAX_REQUEST)) is None:
+                if stall is None and (self._inbox or not self._has_spoken):
+                    stall = self._loop.call_later(STALL_SECONDS, self._stalled)
+                if not (data := await self._loop.sock_recv(self._socket, 1 << 16)):
                     return None
-                self._buffer += data
+                self._inbox += data
         finally:
             if stall:
                 stall.cancel()
@@ -61,17 +69,54 @@ class Connection:
     def _stalled(self) -> None:
         why = f"cannot read the frame: it was not complete within {STALL_SECONDS}s"
         self.refuse(Refusal(why, "connect again, and send each request whole", "stalled"))
-        self._writer.close()
+        self._hang_up()
 
     def refuse(self, refusal: Refusal) -> None:
         self._send({"error": {"code": refusal.code, "message": refusal.message, "hint": refusal.hint}})
 
     def notify(self, kind: str, fields: Message) -> None:
         """A client that has long stopped reading is dropped. It reconnects, and is told how things stand."""
-        if self._writer.transport.get_write_buffer_size() > MAX_UNREAD_NOTICES:
-            self._writer.transport.abort()
+        if len(self._outbox) > MAX_UNREAD_NOTICES:
+            self._hang_up()
         self._send({"notice": kind, **fields})
 
     def _send(self, message: Message) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(wire.encode(message))
+        if not self._open:
+            return
+        waiting = bool(self._outbox)
+        self._outbox += wire.encode(message)
+        if not waiting:
+            self._write()
+            if self._outbox:
+                self._drained.clear()
+                self._loop.add_writer(self._socket, self._write_more)
+
+    def _write(self) -> None:
+        try:
+            del self._outbox[: self._socket.send(self._outbox)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._outbox.clear()  # what it sent before it left is still carried out
+
+    def _write_more(self) -> None:
+        self._write()
+        if not self._outbox:
+            self._stop_writing()
+
+    def _stop_writing(self) -> None:
+        self._loop.remove_writer(self._socket)
+        self._outbox.clear()
+        self._drained.set()
+
+    def _hang_up(self) -> None:
+        """This also ends `serve`, which then finds the end of its input."""
+        self._open = False
+        if self._outbox:
+            self._stop_writing()
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._hang_up()
+        self._socket.close()

@@ -27,7 +27,6 @@ from gpud.server.connection import Connection
 from gpud.server.context import Parts
 from gpud.server.granter import Granter
 from gpud.server.ledger import Ledger
-from gpud.server.listener import BACKLOG
 from gpud.server.supervisor import Supervisor
 from gpud.settings import Settings
 from gpud.store.store import Store
@@ -77,7 +76,7 @@ class Daemon:
         self._supervisor.resume()
         self._spawn(self._parts.granter.run())
         await self._parts.granter.fresh(FIRST_READING_PATIENCE)
-        await asyncio.start_server(self._on_connection, sock=listening, backlog=BACKLOG)
+        self._listen(listening)
         self._spawn(self._tick())
         self._systemd.status(views.status_line(self.table))
         self._systemd.notify("READY=1")
@@ -107,18 +106,30 @@ class Daemon:
             task.result()
 
     def _on_error(self, _: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        error = context.get("exception")
-        if error is None or "socket" in context or "transport" in context:
-            log.error("%s: %s", context["message"], error)  # about one connection, or a failed accept
-        elif not self._stopped.done():
-            self._stopped.set_exception(error)
+        if not self._stopped.done():
+            self._stopped.set_exception(context.get("exception") or RuntimeError(context["message"]))
 
-    async def _on_connection(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def _listen(self, listening: socket.socket) -> None:
+        listening.setblocking(False)
+        self._loop.add_reader(listening, self._accept, listening)
+
+    def _accept(self, listening: socket.socket) -> None:
         try:
-            connection = Connection(reader, writer, peer.identify(writer.get_extra_info("socket").fileno()))
+            self._spawn(self._serve(listening.accept()[0]))
+        except BlockingIOError:
+            pass
+        except OSError as error:
+            log.error("cannot accept a connection: %s", error)
+            self._loop.remove_reader(listening)
+            self._loop.call_later(1, self._listen, listening)
+
+    async def _serve(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        try:
+            connection = Connection(sock, peer.identify(sock.fileno()))
         except OSError as error:
             log.error("cannot identify a caller: %s", error)
-            writer.close()
+            sock.close()
             return
         uid, most = connection.peer.uid, self._parts.per_user
         self._connections[uid] += 1
@@ -132,7 +143,7 @@ class Daemon:
                 await connection.serve(partial(verbs.answer, self._parts))
         finally:
             self._connections[uid] -= 1
-            writer.close()
+            connection.close()
 
     def _on_record(self, _: Record) -> None:
         self._parts.changed.set()

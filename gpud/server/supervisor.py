@@ -2,23 +2,21 @@
 
 import asyncio
 import signal
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from functools import partial
-from itertools import islice
 from typing import Any, Protocol
 
 from gpud.core import endings
-from gpud.core.model import Job, Now, Process
+from gpud.core.model import Job, Now
 from gpud.core.records import Ended, Ending, Queued, Record, Started
 from gpud.core.table import Table
-from gpud.host import pidfd, procfs, tree
-from gpud.host.threads import in_thread
+from gpud.host import pidfd, procfs
+from gpud.host.tree import Tree
 from gpud.server.ledger import Ledger
 
 # How long a keeper gets to bring in the exit status. After a restart it has first to reconnect.
 KEEPER_PATIENCE = 5.0
 RESCAN_SECONDS = 1.0
-MAX_WATCHED = 16  # of an ending job's processes at a time
 
 
 class _Duty(Protocol):
@@ -50,7 +48,11 @@ class Supervisor:
         if not job.live:
             self._stopping.discard(job.id)
             return
-        duties = self._duties[job.id] = []
+        # After the reply has gone out: a death is seen just as well by a watch that begins later.
+        self._duties[job.id] = [asyncio.get_running_loop().call_soon(self._watch, job)]
+
+    def _watch(self, job: Job) -> None:
+        duties = self._duties[job.id]
         if job.lease is None:
             for group in filter(None, ((job.spec.client,), job.spec.script)):
                 duties.append(pidfd.Watch(group, partial(self._decide, endings.waiter_gone, job)))
@@ -69,36 +71,17 @@ class Supervisor:
             self._duties[job.id].append(self._spawn(self._stop(job)))
 
     async def _stop(self, job: Job) -> None:
-        """SIGTERM, the grace period, SIGKILL, until none is left. The keeper's word that none is ends it sooner."""
+        """SIGTERM, the grace period, then SIGKILL, until no process is left."""
         assert job.lease
-        keeper = job.lease.holders[0]
+        keeper, processes = job.lease.holders[0], Tree(job)
         pidfd.send(keeper, signal.SIGCONT)
-        members = await in_thread(partial(tree.members, job, set()))
-        # Only these get SIGTERM. What their handlers start, such as a copy of a checkpoint, may finish.
-        for process in members:
-            pidfd.send(process, signal.SIGTERM, signal.SIGCONT)
-        while True:
+        # Once only. What the handlers start, such as a copy of a checkpoint, may finish.
+        await processes.terminate()
+        while not await processes.is_empty():
             assert job.kill_at is not None
-            left = job.kill_at - procfs.now().uptime
-            if not members:
-                await _deaths([keeper], KEEPER_PATIENCE)
-            elif left > 0:
-                await _deaths(members, min(left, RESCAN_SECONDS))
-            else:
-                for process in members:
-                    pidfd.send(process, signal.SIGKILL)
-                await _deaths(members, RESCAN_SECONDS)
-            # A process that forks and exits during one scan can be missed, so it takes two empty ones.
-            before, members = members, await in_thread(partial(tree.members, job, members))
-            if not before and not members:
-                self._decide(endings.emptied, job)
-                return
-
-
-async def _deaths(processes: Iterable[Process], timeout: float) -> None:
-    done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-    watch = pidfd.Watch(islice(processes, MAX_WATCHED), lambda: done.set_result(None))
-    try:
-        await asyncio.wait([done], timeout=timeout)
-    finally:
-        watch.cancel()
+            if (left := job.kill_at - procfs.now().uptime) <= 0:
+                processes.kill()
+            await processes.changed(min(left, RESCAN_SECONDS) if left > 0 else RESCAN_SECONDS)
+        # Usually the keeper's report ends the job, and with it this task, before the wait is over.
+        await pidfd.deaths([keeper], KEEPER_PATIENCE)
+        self._decide(endings.emptied, job)

@@ -62,7 +62,8 @@ class Store:
                     state.apply(record)
             except IllegalRecord as error:
                 raise folder.damaged(folder.journal, f"at offset {item.offset}, {error}") from None
-        self._marker = frames.marker_of(data)
+        # A journal that was cut before the end of its first frame is begun anew.
+        self._marker = frames.marker_of(data) if self._size > frames.HEADER_SIZE else None
         return state
 
     def _set_tail_aside(self, data: bytes, tail: frames.Gap) -> None:

@@ -1,0 +1,56 @@
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import driver as fake_driver
+from tests.support.harness import Gpud, need_program
+
+settings.register_profile("gpud", deadline=None, suppress_health_check=[HealthCheck.too_slow], database=None)
+settings.load_profile("gpud")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _signals_as_at_a_prompt():
+    """A suite started in the background or under nohup would hand its ignored signals to every job."""
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture
+def folder():
+    """Unlike tmp_path, short enough for a socket and open to other uids."""
+    path = Path(tempfile.mkdtemp(prefix="gpud-test-"))
+    path.chmod(0o755)
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture
+def gpud(folder):
+    """A daemon that the test has yet to start."""
+    daemon = Gpud(folder)
+    yield daemon
+    log = daemon.log.read_text(errors="replace") if daemon.log.exists() else ""
+    print(log[-2000:])
+    daemon.close()
+    assert "Traceback" not in log
+
+
+@pytest.fixture(scope="session")
+def nvml_library(tmp_path_factory):
+    need_program("cc")
+    return fake_driver.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def make_driver(folder, nvml_library):
+    def make(gpus, *flags):
+        library = fake_driver.build(folder / "lib", *flags) if flags else nvml_library
+        return fake_driver.Driver(folder / "nvml", library, gpus)
+
+    return make

@@ -1,0 +1,167 @@
+/* A stand-in for libnvidia-ml.so.1. It reads the machine from the folder $FAKE_NVML at every call.
+ *
+ *   count, driver     the number of GPUs, and the driver's version
+ *   error             every call fails with this code
+ *   hang              every call blocks while this exists, and first adds its pid to "hung"
+ *   N/FIELD           one figure of GPU N; without the file, the figure is not supported
+ *   N/error           every call on GPU N fails with this code
+ *   N/compute/PID     a process and its bytes, listed while it lives; likewise graphics and mps
+ *   N/xid             an Xid, delivered once
+ *
+ * -DNEWEST=1 or 2 leaves out the symbols of later drivers. -DWIDE gives the _v3 lists the longer
+ * entries of drivers 535.43 to 535.85.
+ */
+#include <dirent.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#ifndef NEWEST
+#define NEWEST 3
+#endif
+
+enum { OK = 0, NOT_SUPPORTED = 3, TOO_SMALL = 7, TIMEOUT = 10 };
+typedef unsigned long long u64;
+typedef intptr_t Device; /* its index plus one; 0 is the machine itself */
+
+static const char *path(Device device, const char *name) {
+    static char result[4096];
+    if (device)
+        snprintf(result, sizeof result, "%s/%d/%s", getenv("FAKE_NVML"), (int)device - 1, name);
+    else
+        snprintf(result, sizeof result, "%s/%s", getenv("FAKE_NVML"), name);
+    return result;
+}
+
+static int slurp(const char *file, char *out, unsigned size) {
+    FILE *in = fopen(file, "r");
+    if (!in) return NOT_SUPPORTED;
+    out[fread(out, 1, size - 1, in)] = 0;
+    fclose(in);
+    return OK;
+}
+
+static int number(Device device, const char *name, u64 *out) {
+    char text[32];
+    int result = slurp(path(device, name), text, sizeof text);
+    if (result == OK) *out = strtoull(text, NULL, 10);
+    return result;
+}
+
+static int health(Device device) {
+    u64 code = OK;
+    if (access(path(0, "hang"), F_OK) == 0) {
+        FILE *log = fopen(path(0, "hung"), "a");
+        fprintf(log, "%d\n", getpid());
+        fclose(log);
+        while (access(path(0, "hang"), F_OK) == 0) usleep(10000);
+    }
+    if (number(0, "error", &code) != OK && device) number(device, "error", &code);
+    return code;
+}
+
+static int text(Device device, const char *name, char *out, unsigned size) {
+    int result = health(device);
+    return result ? result : slurp(path(device, name), out, size);
+}
+
+static int figure(Device device, const char *name, unsigned *out) {
+    u64 value = 0;
+    int result = health(device);
+    if (result == OK) result = number(device, name, &value);
+    *out = value;
+    return result;
+}
+
+static int lives(const char *pid) {
+    char file[300], stat[512];
+    snprintf(file, sizeof file, "/proc/%s/stat", pid);
+    return slurp(file, stat, sizeof stat) == OK && strrchr(stat, ')') && strrchr(stat, ')')[2] != 'Z';
+}
+
+/* Fills in up to `room` entries of `size` bytes, and adds the known memory to `total`. */
+static int list(Device device, const char *kind, unsigned *room, char *entries, size_t size, u64 *total) {
+    DIR *folder = opendir(path(device, kind));
+    unsigned found = 0;
+    if (!folder) return NOT_SUPPORTED;
+    for (struct dirent *entry; (entry = readdir(folder));) {
+        char name[300];
+        u64 memory;
+        snprintf(name, sizeof name, "%s/%s", kind, entry->d_name);
+        if (!atoi(entry->d_name) || !lives(entry->d_name) || number(device, name, &memory) != OK) continue;
+        if (total && memory != ~0ULL) *total += memory;
+        if (found < *room) {
+            memset(entries + found * size, 0xff, size);
+            *(unsigned *)(entries + found * size) = atoi(entry->d_name);
+            *(u64 *)(entries + found * size + 8) = memory;
+        }
+        found++;
+    }
+    closedir(folder);
+    int fits = found <= *room;
+    *room = found;
+    return fits ? OK : TOO_SMALL;
+}
+
+static int memory(Device device, u64 *total, u64 *reserved, u64 *used) {
+    const char *kinds[] = {"compute", "graphics", "mps"};
+    int result = health(device);
+    *reserved = *used = 0;
+    number(device, "reserved", reserved);
+    number(device, "used", used);
+    for (unsigned kind = 0, room = 0; kind < 3; kind++, room = 0) list(device, kinds[kind], &room, NULL, 0, used);
+    return result ? result : number(device, "total", total);
+}
+
+int nvmlInitWithFlags(unsigned flags) { return health(0); }
+int nvmlShutdown(void) { return OK; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { return text(0, "driver", out, size); }
+int nvmlDeviceGetCount_v2(unsigned *out) { return figure(0, "count", out); }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device *out) { return health(*out = index + 1); }
+int nvmlDeviceGetUUID(Device device, char *out, unsigned size) { return text(device, "uuid", out, size); }
+int nvmlDeviceGetName(Device device, char *out, unsigned size) { return text(device, "name", out, size); }
+int nvmlDeviceGetMinorNumber(Device device, unsigned *out) { return figure(device, "minor", out); }
+int nvmlDeviceGetUtilizationRates(Device device, unsigned *out) { return figure(device, "utilization", out); }
+
+int nvmlDeviceGetMemoryInfo(Device device, u64 out[3]) {
+    u64 reserved;
+    int result = memory(device, &out[0], &reserved, &out[2]);
+    out[2] += reserved;
+    out[1] = out[0] - out[2];
+    return result;
+}
+
+#define LIST(function, kind, size)                                        \
+    int function(Device device, unsigned *room, char *entries) {          \
+        int result = health(device);                                      \
+        return result ? result : list(device, kind, room, entries, size, NULL); \
+    }
+#define LISTS(suffix, size)                                               \
+    LIST(nvmlDeviceGetComputeRunningProcesses##suffix, "compute", size)   \
+    LIST(nvmlDeviceGetGraphicsRunningProcesses##suffix, "graphics", size) \
+    LIST(nvmlDeviceGetMPSComputeRunningProcesses##suffix, "mps", size)
+
+LISTS(, 16)
+
+#if NEWEST >= 2
+LISTS(_v2, 24)
+int nvmlDeviceGetMigMode(Device device, unsigned *now, unsigned *pending) { return figure(device, "mig", now); }
+#endif
+
+#if NEWEST >= 3
+#ifdef WIDE
+LISTS(_v3, 32)
+#else
+LISTS(_v3, 24)
+#endif
+
+int nvmlDeviceGetNumaNodeId(Device device, unsigned *out) { return figure(device, "numa", out); }
+
+int nvmlDeviceGetMemoryInfo_v2(Device device, u64 out[5]) {
+    int result = memory(device, &out[1], &out[2], &out[4]);
+    out[3] = out[1] - out[2] - out[4];
+    return result;
+}
+#endif

@@ -1,0 +1,80 @@
+"""Drives the pure core as the server does, so that a test reads as a story."""
+
+from dataclasses import replace
+
+from gpuctl.units import parse_size
+from gpud.core import admission, endings, explain, readings, schedule
+from gpud.core.conditions import condition
+from gpud.core.model import Demand, Gpu, Now, Process, Reading, Sample, Spec, Tenant
+from gpud.core.state import Snapshot, State
+from gpud.core.table import Table
+
+
+class Machine:
+    def __init__(self, gpus=1, memory="80G"):
+        self.table = Table(State(Snapshot()))
+        self.samples = [Sample(n, Gpu(f"GPU-{n}", n, "H100", parse_size(memory)), 0, 0, ()) for n in range(gpus)]
+        self.clock = 0.0
+        self.journal = []
+        self.reads()
+
+    @property
+    def now(self):
+        return Now(1e9 + self.clock, self.clock)
+
+    def commit(self, records):
+        for record in records:
+            self.table.state.apply(record)
+            self.journal.append(record)
+            if (job := getattr(record, "job", None)) and job not in self.table.state.queue:
+                self.table.offers.pop(job, None)
+
+    def ask(self, user="alice", kind="run", **demand):
+        id = self.table.state.next_job
+        process = Process(1000 + id, 1)
+        spec = Spec(f"key-{id}", kind, 1000, user, Demand(**demand), process, (process,) if kind == "request" else ())
+        self.commit([admission.admit(self.table, spec, (), self.now)])
+        return self.table.state.jobs[id]
+
+    def offers(self, gpu=0, used=None, pids=None, begun_before=None, **changes):
+        """A reading arrives, with changes to one GPU. Returns the jobs that are offered GPUs."""
+        if used is not None:
+            changes["memory_used"] = parse_size(used)
+        if pids is not None:
+            changes["tenants"] = tuple(Tenant(pid, 0) for pid in pids)
+        if changes:
+            self.samples[gpu] = replace(self.samples[gpu], **changes)
+        begun = begun_before or self.table.state.next_event
+        self.commit(readings.observe(self.table, Reading(tuple(self.samples)), begun, self.now))
+        self.commit(readings.news(self.table, self.now))
+        schedule.expire_offers(self.table, self.now)
+        return schedule.make_offers(self.table, self.now)
+
+    def takes(self, job):
+        started = schedule.start(self.table, job, (job.spec.client,), Process(1, 1), self.now)
+        self.commit([started] if started else [])
+        return bool(started)
+
+    def reads(self, **changes):
+        """A reading arrives, and every offer is taken. Returns who starts where."""
+        return [(job, job.indices) for job in self.offers(**changes) if self.takes(job)]
+
+    def exits(self, job, status=0, empty=True):
+        self.commit(endings.report(self.table, job, status, None, empty, False, self.now))
+
+    def cancel(self, job, force=False):
+        self.commit(endings.cancel(self.table, job, "cancelled", self.now, force=force))
+
+    def restart(self):
+        """Keep only what the journal holds."""
+        state = State(Snapshot())
+        for record in self.journal:
+            state.apply(record)
+        assert state.snapshot() == self.table.state.snapshot()
+        self.table = Table(self.table.state)
+
+    def states(self):
+        return [condition(self.table, gpu).state for gpu in self.table.managed()]
+
+    def why(self, job):
+        return next(explain.waits(self.table, {job.id})).reason

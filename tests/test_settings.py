@@ -1,0 +1,64 @@
+"""The files that people write."""
+
+import pytest
+
+from gpuctl.units import MIB
+from gpuctl.wire import Refusal
+from gpud import settings
+from gpud.devices import simulated
+
+CLEAN = '# The lab\'s server\nsocket_mode = "0666"\ngpus = [0, "GPU-ab"]\n\npoll = "5s"\n'
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.replace("\n", "\r").encode(),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("lab", "läb").encode("cp1252"),
+        CLEAN.replace("5s", "5 S").replace("[0", '["0"').rstrip().encode(),
+    ],
+)
+def test_settings_as_people_save_them(tmp_path, data):
+    (tmp_path / "f").write_bytes(data)
+    assert settings.load(tmp_path / "f") == settings.Settings(socket_mode=0o666, gpus=("0", "GPU-ab"), poll=5)
+
+
+@pytest.mark.parametrize(
+    ("line", "message", "hint"),
+    [
+        ('Grace = "1s"', "unknown key 'Grace'", "did you mean 'grace'"),
+        ("[zzz]", "unknown key 'zzz'", "the keys are"),
+        ("grace = 30", "it has no unit", "30s"),
+        ("grace = 30s", "not valid TOML", "quotes"),
+        ("grace = “30s”", "not valid TOML", "straight quotes"),
+        ("gpus = [0,", "not valid TOML", ""),
+        ('poll = "0"', "at least 10ms", ""),
+        ("socket_mode = 660", "octal", '"0660"'),
+        ("gpus = 2", "must be a list", "[0, 1"),
+        ("gpus = [-1]", "neither an index nor a UUID", "nvidia-smi"),
+        ("admin_group = true", "text", "quotes"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line(tmp_path, line, message, hint):
+    (tmp_path / "f").write_text(f'# grace = "1s"\nmax_grace = "1h"\n{line}\n')
+    with pytest.raises(Refusal, match="line 3") as refusal:
+        settings.load(tmp_path / "f")
+    assert message in refusal.value.message
+    assert hint in refusal.value.hint
+
+
+def test_ready_made_machines():
+    read = {name: simulated.Simulated(simulated.resolve(name)).read().samples for name in simulated.ready_made()}
+    assert [sample.gpu.memory_total for sample in read["h100x8"]] == [81559 * MIB] * 8
+    assert (read["spark"][0].gpu.memory_total, read["spark"][0].memory_used) == (None, None)
+    assert [tenant.compute for tenant in read["desktop"][0].tenants] == [False, False]
+    assert all(samples and all("simulated" in s.gpu.name for s in samples) for samples in read.values())
+
+
+def test_a_mistake_in_a_later_gpu_has_its_own_line(tmp_path):
+    (tmp_path / "f").write_text('[[gpu]]\nmemory = "1G"\n\n[[gpu]]\nmemory = "1"\n')
+    with pytest.raises(Refusal, match="line 5: memory"):
+        simulated.resolve(str(tmp_path / "f"))
