@@ -1,7 +1,7 @@
 BIN := .venv/bin
 LOCK := uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header pyproject.toml
 
-.PHONY: try test test-gpu lint bench setup lock clean
+.PHONY: try test test-gpu test-system deb lint bench setup lock clean
 
 try: ## A few jobs compete for GPUs under a private daemon
 	@tools/setup requirements.lock
@@ -12,6 +12,12 @@ test: setup ## Everything that needs no GPU
 
 test-gpu: setup ## The checks that need a real NVIDIA GPU
 	$(BIN)/pytest -m gpu $(ARGS)
+
+test-system: setup deb ## The package under a real systemd, in throwaway containers. It needs root
+	$(BIN)/pytest -n 2 -m system $(ARGS)
+
+deb: ## dist/gpud_*.deb, for the distribution that it is built on
+	@tools/deb
 
 lint: setup
 	$(BIN)/ruff check .

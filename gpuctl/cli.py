@@ -1,12 +1,15 @@
 """gpuctl as typer sees it: help, completion, words for mistakes, and the verbs that have no short path."""
 
 import inspect
+import time
 from typing import Annotated, Any
 
 import typer
 
 from gpuctl import __version__, client, options, terminal
 from gpuctl.main import dispatch
+from gpuctl.runner import joining
+from gpuctl.units import commas
 from gpuctl.views import events as events_view
 from gpuctl.views import job as job_view
 from gpuctl.views.text import as_json
@@ -104,6 +107,25 @@ def _job_id(text: str) -> int:
         raise Refusal(f"cannot read {text!r} as a job id", "see the ids with `gpuctl ls`", "usage") from None
 
 
+@app.command("exec", context_settings={"allow_interspersed_args": False})
+def exec_(
+    id: Annotated[str, typer.Argument(metavar="ID")],
+    words: Annotated[list[str] | None, typer.Argument(metavar="[--] [CMD]...", help="Default: your shell.")] = None,
+) -> None:
+    """Run CMD inside a running job of yours, with its GPUs. It is ended when the job is."""
+    words = words or []
+    joining.run(_job_id(id), words[1:] if words[:1] == ["--"] else words)
+
+
+@app.command()
+def adopt(pid: Annotated[str, typer.Argument(metavar="PID")]) -> None:
+    """Put a process of yours that is already on a GPU under a lease, and print the job's id.
+
+    The lease ends with the process. gpud never signals it.
+    """
+    terminal.emit(f"{client.call('adopt', {'pid': options.whole(pid)})['job']}\n")
+
+
 @app.command()
 def show(id: Annotated[str, typer.Argument(metavar="ID")], json: Json = False) -> None:
     """Show one job, live or ended, and why it waits or ended."""
@@ -134,7 +156,7 @@ def cancel(
             continue
         if not job["was_live"]:
             terminal.say(f"job {id} had already ended ({job['state']})")
-        elif job["kind"] == "request" and job["state"] == "ending":
+        elif job["kind"] in ("request", "adopt") and job["state"] == "ending":
             terminal.say(f"job {id} is a script's lease, and lasts until the script ends or releases it")
             terminal.say(f"its owner can run `gpuctl release --job {id}`, an admin `gpuctl cancel --force {id}`")
         elif not job["kept"]:
@@ -153,3 +175,30 @@ def events(
     """Print what has happened to jobs and GPUs."""
     start = None if since is None else events_view.parse_since(since)
     events_view.show({"since": start, "user": user and options.valid_text(user), "tail": tail}, follow, json)
+
+
+@app.command()
+def drain(
+    gpus: Annotated[list[str] | None, typer.Argument(metavar="[GPU]...", help="Indices or UUIDs.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="Every GPU. gpud also lets go of the driver.")] = False,
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those who wait.")] = "",
+    wait: Annotated[bool, typer.Option("--wait", help="Return when the jobs on them have ended.")] = False,
+    off: Annotated[bool, typer.Option("--off", help="Put them back in service, and clear a fault.")] = False,
+) -> None:
+    """For admins: grant nothing new on these GPUs. Running jobs go on."""
+    names = [name for text in gpus or () for name in options.gpu_ids(text)]
+    reply = client.call("drain", {"gpus": names, "all": every, "off": off, "reason": options.valid_text(reason)})
+    line = terminal.StatusLine()
+    while not off:
+        listing = client.call("ls", {"limit": 0})
+        jobs = sorted({job for gpu in listing["gpus"] if gpu["uuid"] in reply["uuids"] for job in gpu["jobs"]})
+        if not jobs:
+            break
+        if not wait:
+            terminal.say(f"still running there: job {commas(jobs)}; --wait waits for the end")
+            break
+        line.show(f"waiting for job {commas(jobs)} to end")
+        time.sleep(0.5)
+    line.clear()
+    if reply["closed"] is False:
+        raise Refusal("cannot let go of the driver: it hangs", "the GPUs are drained; the machine may need a reboot")

@@ -27,7 +27,7 @@ class Away(Refusal):
 
 
 class Missing(Away):
-    """There is no socket at all."""
+    """There is no socket at all, or the daemon cannot start. A first request need not wait for it."""
 
 
 class Silent(Away):
@@ -104,6 +104,8 @@ class Link:
         if error := message.get("error"):
             if error["code"] == "stalled":  # as when this process was stopped just after it connected
                 raise Away(error["message"])
+            if error["code"] == "down":
+                raise Missing(error["message"], error["hint"])
             raise Refusal(error["message"], error["hint"], error["code"])
         return message
 
@@ -143,8 +145,8 @@ def call(verb: str, fields: Message) -> Message:
         link = connect(path)
         try:
             return link.call(verb, fields)
-        except Away:
-            if time.monotonic() >= deadline:
+        except Away as away:
+            if isinstance(away, Missing) or time.monotonic() >= deadline:
                 raise
             time.sleep(0.05)
         finally:

@@ -22,13 +22,13 @@ if TYPE_CHECKING:
 
 _STATUS = {"usage": 2, "max-wait": 75, "not-executable": 126, "not-found": 127}
 # These verbs pass on a command's status, so their own failure needs a number that commands do not use.
-_WRAPPERS = ("run", "shell")
+_WRAPPERS = ("run", "shell", "exec")
 
 
 def dispatch(verb: str, given: options.Values, words: list[str]) -> NoReturn:
     """Carry out a verb of the options table, whichever parser read it."""
     values = options.read_values(verb, given)
-    if verb in _WRAPPERS:
+    if verb in ("run", "shell"):
         from gpuctl.runner import front
 
         front.run(verb, values, words)

@@ -43,7 +43,7 @@ def _items(text: str) -> list[str]:
     return items
 
 
-def _gpu_ids(text: str) -> list[str]:
+def gpu_ids(text: str) -> list[str]:
     ids = [str(int(word)) if is_whole(word) else word for item in _items(text) for word in item.split()]
     for id in ids:
         if not (is_whole(id) or id.upper().startswith("GPU-")):
@@ -53,7 +53,7 @@ def _gpu_ids(text: str) -> list[str]:
 
 DEMAND = (
     Option("-n --gpus", "How many GPUs. Default: 1.", "N", whole),
-    Option("--gpu-ids", "These GPUs, by nvidia-smi index or UUID.", "0,2", _gpu_ids),
+    Option("--gpu-ids", "These GPUs, by nvidia-smi index or UUID.", "0,2", gpu_ids),
     Option("--type", "Only models whose name contains TEXT. Commas separate alternatives.", "TEXT", _items),
     Option("--gpu-mem", "Only GPUs with this much memory, such as 20G.", "SIZE", parse_size),
     Option("--time", "End the job after this long, such as 90s, 1h30m or 2d.", "TIME", parse_time),

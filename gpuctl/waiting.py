@@ -82,6 +82,8 @@ class Ticket:
                 try:
                     return self._follow(take)
                 except Away as away:
+                    if self.job is None and isinstance(away, client.Missing):
+                        raise
                     self._reconnect(away)
         finally:
             self._line.clear()
@@ -141,7 +143,8 @@ class Ticket:
     def _reconnect(self, away: Away) -> None:
         """The request's key makes it safe to ask again, whatever the last daemon had done with it."""
         self.link.close()
-        since, pause = time.monotonic(), 0.02
+        # Each attempt has systemd start a daemon that fails, so those are made seldom.
+        since, pause = time.monotonic(), 5.0 if isinstance(away, client.Missing) else 0.02
         while True:
             self._reason = "gpud is away"
             self._give_up_if_due()

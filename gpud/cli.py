@@ -5,16 +5,20 @@ import os
 import signal
 import sys
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from gpuctl.wire import RELEASE, Refusal
+from gpuctl.wire import RELEASE, SYSTEM_SOCKET, Refusal
+from gpud import check as checks
 from gpud import settings, trial
 from gpud.devices.simulated import ready_made
+from gpud.host.lock import Lock
 from gpud.server import serve as server
+from gpud.server.daemon import Options
 from gpud.store import repair as journal_tools
 from gpud.store.folder import Folder
 
@@ -30,7 +34,7 @@ Config = Annotated[
 ]
 StateDir = Annotated[
     Path | None,
-    typer.Option(metavar="DIR", help=f"Where jobs are kept. Default for root: {server.SYSTEM_STATE}."),
+    typer.Option(metavar="DIR", help=f"Where jobs are kept. Default for root: {settings.SYSTEM_STATE}."),
 ]
 Simulate = Annotated[
     str | None,
@@ -65,7 +69,7 @@ def serve(
     root = os.geteuid() == 0
     server.log_to_stderr(logging.INFO)
     server.serve(
-        server.Options(
+        Options(
             config or (settings.SYSTEM_FILE if root else None),
             socket or server.default_socket(),
             state_dir or server.default_state_dir(),
@@ -86,6 +90,35 @@ def try_(
     It needs no root, and leaves nothing behind.
     """
     _leave(trial.run(simulate, command or []))
+
+
+@app.command()
+def check(
+    config: Config = None,
+    only_settings: Annotated[bool, typer.Option("--settings", help="Check only the settings.")] = False,
+) -> None:
+    """Check the settings, the socket, the driver and the fence.
+
+    It says how to mend each fault, and exits with 1 if there is one.
+    """
+    socket = Path(os.environ.get("GPUD_SOCKET") or SYSTEM_SOCKET)
+    faults = 0
+    for finding in checks.findings(config or settings.SYSTEM_FILE, socket, only_settings):
+        print(finding, flush=True)
+        faults += finding.level == "FAULT"
+    raise typer.Exit(bool(faults))
+
+
+@app.command()
+def unlock() -> None:
+    """Lift the lock that enforce = "lock" leaves on logins.
+
+    It is for when gpud is stopped for good: a running daemon follows its settings.
+    """
+    try:
+        print("the lock was lifted" if Lock("").lift() else "there was no lock")
+    except OSError as error:
+        raise Refusal(f"cannot lift the lock: {error.strerror}", "run it as root; a reboot also lifts it") from None
 
 
 @app.command()
@@ -120,3 +153,7 @@ def main() -> None:
     except Refusal as refusal:
         print(refusal.explain("gpud"), file=sys.stderr)
         sys.exit(2 if refusal.code == "usage" else 1)
+    except Exception:
+        # Not 1, which tells systemd that starting gpud again would be no use.
+        traceback.print_exc()
+        _leave(os.EX_SOFTWARE)

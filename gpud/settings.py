@@ -5,9 +5,10 @@ from pathlib import Path
 
 from gpuctl.wire import Refusal
 from gpud.core.table import Policy
-from gpud.tomlfile import Reader, duration, gpu_names, read_toml, text
+from gpud.tomlfile import Reader, boolean, duration, gpu_names, listed, one_of, read_toml, text, whole
 
 SYSTEM_FILE = Path("/etc/gpud/gpud.toml")
+SYSTEM_STATE = Path("/var/lib/gpud")
 DEFAULT_GROUP = "gpud"
 
 
@@ -17,6 +18,9 @@ class Settings:
     socket_mode: int = 0o660
     admin_group: str = "gpud-admin"
     gpus: tuple[str, ...] | None = None
+    enforce: str = "fence"
+    cgroups: bool = True
+    fatal_xids: tuple[int, ...] | None = None
     poll: float = 2
     driver_timeout: float = 10
     grace: float = 30
@@ -24,7 +28,7 @@ class Settings:
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.gpus, self.grace, max(self.grace, self.max_grace))
+        return Policy(self.gpus, self.grace, max(self.grace, self.max_grace), self.fatal_xids)
 
 
 def _group(value: object) -> str:
@@ -48,6 +52,9 @@ _KEYS: dict[str, Reader] = {
     "socket_mode": _mode,
     "admin_group": _group,
     "gpus": gpu_names,
+    "enforce": one_of("watch", "fence", "lock"),
+    "cgroups": boolean,
+    "fatal_xids": listed(whole, "[48, 79]"),
     "poll": _period,
     "driver_timeout": _period,
     "grace": duration,

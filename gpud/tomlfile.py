@@ -112,6 +112,15 @@ def size(value: object) -> int:
     return parse_size(str(value))
 
 
+def one_of(*choices: str) -> Reader:
+    def read_choice(value: object) -> str:
+        if (word := str(value).strip().lower()) not in choices:
+            raise Refusal(f"{value!r} is not one of its values", "write " + " or ".join(f'"{c}"' for c in choices))
+        return word
+
+    return read_choice
+
+
 def listed(reader: Reader, example: str) -> Reader:
     def read_list(value: object) -> tuple[Any, ...]:
         if not isinstance(value, list):

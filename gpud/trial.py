@@ -18,7 +18,7 @@ from gpuctl.wire import Refusal
 from gpud.core import endings
 from gpud.host import procfs
 from gpud.server import serve, views
-from gpud.server.daemon import Daemon
+from gpud.server.daemon import Daemon, Options
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 def run(simulate: str | None, command: list[str]) -> int:
     """The command's exit status, or minus the signal that it died of."""
     folder = Path(tempfile.mkdtemp(prefix="gpud-try-")).absolute()
-    options = serve.Options(None, folder / "gpud.sock", folder / "state", simulate, shared=False)
+    options = Options(None, folder / "gpud.sock", folder / "state", simulate, shared=False)
     # The daemon stops when this pipe closes, so even a `kill -9` of this process leaves nothing.
     lifeline, held = os.pipe()
     ready, announce = os.pipe()
@@ -78,7 +78,7 @@ def _run_command(command: list[str], environment: dict[str, str]) -> int:
     return child.returncode
 
 
-def _be_daemon(options: serve.Options, lifeline: int, announce: int) -> NoReturn:
+def _be_daemon(options: Options, lifeline: int, announce: int) -> NoReturn:
     try:
         os.setsid()  # out of reach of Ctrl-C
         null = os.open(os.devnull, os.O_RDWR)
@@ -114,7 +114,7 @@ async def _last_until_cut(lifeline: int, announce: int, daemon: Daemon) -> None:
 
     for force in (False, True):
         for job in [*table.state.queue.values(), *table.state.running.values()]:
-            at_once = force or job.spec.kind == "request"
+            at_once = force or not job.spec.is_contained
             daemon.ledger.record(endings.cancel(table, job, "`gpud try` ended", procfs.now(), force=at_once))
         deadline = loop.time() + LAST_GRACE
         while table.state.running and loop.time() < deadline:

@@ -25,6 +25,26 @@ def original_environment() -> dict[bytes, bytes]:
     return environment if raw or os.access("/proc/self/environ", os.R_OK) else dict(os.environb)
 
 
+def shell(environment: dict[bytes, bytes]) -> bytes:
+    return environment.get(b"SHELL") or b"/bin/sh"
+
+
+def warn_if_work_escapes(argv: list[bytes]) -> None:
+    """These programs only ask a server to do the work, and the server is not part of the job."""
+    words = [os.path.basename(word) for word in argv[:4]]
+    program = next((word for word in words if word != b"sudo" and not word.startswith(b"-")), b"")
+    if program in (b"docker", b"docker-compose"):
+        terminal.say("warning: a container is not part of the job: it is not fenced, and `cancel` cannot end it")
+        terminal.write(
+            "hint: keep it in the foreground, and pass it this job's GPUs: "
+            "gpuctl run -- sh -c 'exec docker run --rm --gpus \"$GPUD_DOCKER_GPUS\" IMAGE'\n"
+        )
+    elif program in (b"tmux", b"screen"):
+        name = program.decode()
+        terminal.say(f"warning: what you start in {name} runs outside the job, or is ended when you detach")
+        terminal.write(f"hint: start {name} first, and use `gpuctl run` or `gpuctl shell` inside it\n")
+
+
 def _candidates(program: bytes, environment: dict[bytes, bytes]) -> list[bytes]:
     if b"/" in program or not program:
         return [program]
@@ -91,7 +111,10 @@ def await_gate(
     variables = os.read(gate, 1 << 16)
     if not variables:
         os._exit(125)
-    environment = environment | smallpack.unpackb(variables)
+    become(path, argv, environment | smallpack.unpackb(variables))
+
+
+def become(path: bytes, argv: list[bytes], environment: dict[bytes, bytes]) -> NoReturn:
     try:
         try:
             os.execve(path, argv, environment)

@@ -24,9 +24,10 @@ _STOPS = {_signal.SIGSTOP, _signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU}
 
 def run(kind: str, values: Values, words: list[str]) -> NoReturn:
     environment = command.original_environment()
-    argv = [environment.get(b"SHELL") or b"/bin/sh"] if kind == "shell" else list(map(os.fsencode, words))
+    argv = [command.shell(environment)] if kind == "shell" else list(map(os.fsencode, words))
     if not argv:
         raise Refusal("cannot run nothing", "name a command, as in `gpuctl run -n 1 -- python train.py`", "usage")
+    command.warn_if_work_escapes(argv)
     path = command.locate(argv[0], environment)
 
     ticket = Ticket(kind, values, argv, script=[])

@@ -30,7 +30,7 @@ def parse_since(text: str) -> float:
 
 
 def line(event: Message) -> str:
-    subject = f"job {event['job']} ({event['user']}) " if event["job"] else ""
+    subject = f"job {event['job']} ({event['user']}): " if event["job"] else ""
     return f"{moment(event['time'])}  {printable(subject + event['text'])}\n"
 
 

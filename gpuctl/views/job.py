@@ -24,7 +24,7 @@ def _demand(demand: Message) -> str:
 
 def render(job: Message, now: float) -> str:
     started, until, limit = job["started"], job["ended"] or now, job["demand"]["time"]
-    request = job["kind"] == "request"
+    request = job["kind"] in ("request", "adopt")
     held = "its script holds the GPUs until it releases them or ends" if request and job["state"] == "ending" else ""
     facts = {
         "job": job["id"],
@@ -37,6 +37,7 @@ def render(job: Message, now: float) -> str:
         "folder": job["cwd"],
         "demand": _demand(job["demand"]),
         "GPUs": commas(job["gpus"]) or None,
+        "cgroup": job["cgroup"] and job["cgroup"] + (", fenced" if job["fenced"] else ", not fenced"),
         "waited": format_time(int((started or until) - job["submitted"])),
         "ran": started and format_time(int(until - started)),
         "time left": format_time(int(started + limit - now)) if limit and job["state"] == "running" else None,

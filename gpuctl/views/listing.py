@@ -55,7 +55,7 @@ def render(listing: Message, width: int) -> str:
         more = [f"and {listing['more']} more waiting; --all lists them"] if listing["more"] else []
         parts.append(_job_table(jobs, listing["now"], width) + more)
     simulated = ["these GPUs are simulated"] if any(gpu["simulated"] for gpu in gpus) else []
-    notes = [f"warning: {text}" for text in listing["warnings"]]
+    notes = [f"warning: {text}" for text in listing["warnings"] + listing["lapses"]]
     notes += [f"note: {text}" for text in simulated + (listing["notes"] if gpus else [])]
     parts.append([line for note in notes for line in _wrap(printable(note), width, 0)])
     return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
@@ -98,10 +98,11 @@ def _who(gpu: Message) -> str:
         for process in others[:3]:
             memory = None if process["memory"] is None else format_size(process["memory"])
             lease = f"job {process['job']}" if process["job"] else "no lease"
-            text = ", ".join(filter(None, (process["user"], f"pid {process['pid']}", memory, lease)))
+            container = process["container"] and f"container {process['container']}"
+            text = ", ".join(filter(None, (process["user"], f"pid {process['pid']}", container, memory, lease)))
             parts.append(f"also {text}" if parts else text)
         parts += [f"{len(others) - 3} more"] * (len(others) > 3)
-    elif gpu["reason"]:
+    if gpu["reason"] and not (gpu["state"] == "busy" and others):
         parts.append(gpu["reason"])
     return "; ".join(parts)
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpuctl.units import MAX_TIME, commas, count, format_size, format_time
 from gpuctl.wire import Refusal
-from gpud.core.model import Demand, Gpu, Now, Process, Spec
+from gpud.core.model import Demand, Gpu, Job, Now, Spec
 from gpud.core.records import Queued
 from gpud.core.table import Table, is_named
 
@@ -12,10 +12,10 @@ MAX_NAME = 256
 MAX_CHOICES = 256  # of --gpu-ids or --type
 
 
-def admit(table: Table, spec: Spec, lineage: tuple[Process, ...], now: Now) -> Queued:
-    """`lineage` is the calling process and its ancestors."""
-    for job in table.enclosing(lineage):
-        if job.spec.kind != "request" and job.holds:
+def admit(table: Table, spec: Spec, enclosing: list[Job], now: Now) -> Queued:
+    """`enclosing` are the jobs that the caller is in."""
+    for job in enclosing:
+        if job.spec.is_contained and job.holds:
             raise Refusal(
                 f"cannot ask for GPUs inside job {job.id}, which holds GPU {commas(job.indices)}: "
                 "it could wait for itself",

@@ -34,6 +34,7 @@ def describe(tenants: list[Tenant]) -> str:
     """Name the first of `tenants`. Memory is left out: a reason should not change with every reading."""
     first, more = tenants[0], len(tenants) - 1
     who = f"{first.user}, pid {first.pid}" if first.user else f"pid {first.pid}"
+    who += f" in container {first.container}" if first.container else ""
     return who + (f" and {more} more" if more else "")
 
 
@@ -62,13 +63,18 @@ def leftover(table: Table, uuid: str) -> str | None:
 
 def unleased(table: Table, gpu: Gpu) -> Condition:
     """The condition of `gpu`, leaving aside leases and offers."""
+    drained = table.state.drains.get(gpu.uuid)
+    if fault := table.state.faults.get(gpu.uuid):
+        return Condition("faulty", fault)
     if table.problem:
-        return Condition("faulty", table.problem)
+        return Condition("drained", drained) if drained else Condition("faulty", table.problem)
     sample = table.samples.get(gpu.uuid)
     if sample is None:
         return Condition("faulty", "the driver no longer lists it")
     if sample.fault:
         return Condition("faulty", sample.fault)
+    if drained:
+        return Condition("drained", drained)
     if sample.mig:
         return Condition("drained", "MIG is on, and gpud leases only whole GPUs")
     if gpu.uuid in table.state.vacancies and (why := leftover(table, gpu.uuid)):
@@ -86,7 +92,9 @@ def unleased(table: Table, gpu: Gpu) -> Condition:
 def condition(table: Table, gpu: Gpu) -> Condition:
     beneath = unleased(table, gpu)
     if gpu.uuid in table.state.owners:
-        return beneath if beneath.state == "faulty" and not table.problem else Condition("leased")
+        if beneath.state == "faulty" and beneath.reason != table.problem:
+            return beneath
+        return Condition("leased", f"drained {beneath.reason}" if gpu.uuid in table.state.drains else None)
     if waiter := table.offered(gpu.uuid):
         return Condition("leased", f"being handed to job {waiter.id}")
     return beneath

@@ -1,9 +1,10 @@
 """Every way in which a job ends. Each function returns the records that say so.
 
 A job with processes of its own goes through `ending`, and ends when none is left. The holder of a
-`request` may be a login shell, so it is never signalled: that job stays `ending` until the script lets go.
+`request` or `adopt` may be a login shell, so it is never signalled: that job stays `ending` until the script lets go.
 """
 
+from dataclasses import dataclass
 from signal import Signals
 
 from gpuctl.units import commas, format_time
@@ -30,7 +31,7 @@ def _ended(table: Table, job: Job, outcome: Outcome, reason: str, now: Now) -> l
 def cancel(table: Table, job: Job, reason: str, now: Now, *, force: bool = False) -> list[Record]:
     if not job.live:
         return []
-    if job.state == "queued" or (force and job.spec.kind == "request"):
+    if job.state == "queued" or (force and not job.spec.is_contained):
         return _ended(table, job, "cancelled", reason, now)
     if force:
         return [Ending(now.wall, job.id, job.outcome or "cancelled", job.reason or reason, now.uptime)]
@@ -49,10 +50,19 @@ def _verdict(exit_code: int | None, signal: int | None) -> tuple[Outcome, str]:
     return "failed", f"killed by {name}"
 
 
-def report(
-    table: Table, job: Job, exit_code: int | None, signal: int | None, empty: bool, abandoned: bool, now: Now
-) -> list[Record]:
-    """What follows from a keeper's account of its job. Keepers repeat themselves after a reconnection."""
+@dataclass(frozen=True)
+class Account:
+    """What a keeper says of its job."""
+
+    exit_code: int | None = None
+    signal: int | None = None
+    empty: bool = False  # the keeper has no child left
+    abandoned: bool = False  # its gpuctl died before the command did
+
+
+def report(table: Table, job: Job, account: Account, others: bool, now: Now) -> list[Record]:
+    """`others`: the job may have processes that are not below the keeper. Keepers repeat themselves."""
+    exit_code, signal, abandoned = account.exit_code, account.signal, account.abandoned
     if not job.live:
         return []
     records: list[Record] = []
@@ -65,9 +75,9 @@ def report(
         outcome, reason = _verdict(exit_code, signal)
     else:
         return records
-    if empty:
+    if account.empty and not others:
         return records + _ended(table, job, outcome, reason, now)
-    if job.spec.kind == "shell" and not abandoned:
+    if job.spec.kind == "shell" and not (abandoned or account.empty):
         return records  # its background processes keep the lease
     return records + _ending(job, outcome, reason, now)
 
@@ -81,8 +91,8 @@ def waiter_gone(table: Table, job: Job, now: Now) -> list[Record]:
 
 
 def holders_gone(table: Table, job: Job, now: Now) -> list[Record]:
-    if job.spec.kind == "request":
-        return _ended(table, job, "done", "its script ended", now)
+    if not job.spec.is_contained:
+        return _ended(table, job, "done", f"its {'script' if job.spec.kind == 'request' else 'process'} ended", now)
     return _ending(job, *(_verdict(job.exit_code, job.signal) if job.exited else _client_lost(job)), now)
 
 
@@ -100,7 +110,7 @@ def rebooted(table: Table, boot_id: str, now: Now) -> list[Record]:
 
 def release(table: Table, job: Job, indices: set[int], now: Now) -> list[Record]:
     """Give back the GPUs at `indices`, or all of the job's if none is named."""
-    if job.spec.kind != "request":
+    if job.spec.is_contained:
         raise Refusal(
             f"cannot release job {job.id}: its GPUs stay with its command until that ends",
             f"end it with `gpuctl cancel {job.id}`",

@@ -6,7 +6,7 @@ These classes are also the stored format. A new field needs a default, so that o
 from dataclasses import dataclass
 from typing import Literal
 
-Kind = Literal["run", "shell", "request"]
+Kind = Literal["run", "shell", "request", "adopt"]
 Outcome = Literal["done", "failed", "cancelled", "timeout", "lost"]
 JobState = Literal["queued", "running", "ending"] | Outcome
 
@@ -34,6 +34,7 @@ class Gpu:
     name: str
     memory_total: int | None = None
     simulated: bool = False
+    minor: int | None = None  # /dev/nvidiaN follows the minor number, which need not be the index
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +48,8 @@ class Tenant:
     uid: int | None = None
     user: str | None = None
     lineage: tuple[Process, ...] = ()  # itself, then its ancestors
+    cgroup: str | None = None
+    container: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +64,7 @@ class Sample:
     fault: str | None = None
     mig: bool = False
     memory_lingers: bool = False  # the kernel may keep its memory as a cache after a process exits
+    xids: tuple[int, ...] = ()  # since the last reading
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,10 +95,15 @@ class Spec:
     user: str
     demand: Demand
     client: Process  # the gpuctl that asked
-    script: tuple[Process, ...] = ()  # for a request: the processes that will hold the lease
+    script: tuple[Process, ...] = ()  # for `request` and `adopt`: the processes that hold the lease
     command: tuple[bytes, ...] = ()
     cwd: bytes | None = None
     name: str | None = None
+
+    @property
+    def is_contained(self) -> bool:
+        """Whether gpuctl starts the job's processes. gpud never moves or signals any others."""
+        return self.kind not in ("request", "adopt")
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,9 +120,11 @@ class Lease:
     holds: tuple[Hold, ...]
     holders: tuple[Process, ...]  # the job ends when the last of them dies
     grace: float
-    command: Process | None = None  # None for a request, whose processes gpud never signals
+    command: Process | None = None  # None unless the job is contained
     deadline: float | None = None  # uptime
     port: int | None = None
+    cgroup: str | None = None
+    fenced: bool = False  # whether a device filter hides the other GPUs from it
 
 
 @dataclass(slots=True)
@@ -131,6 +142,7 @@ class Job:
     exit_code: int | None = None
     signal: int | None = None
     peak_gpu_memory: int | None = None
+    guests: tuple[Process, ...] = ()  # the processes that joined by `exec`
 
     @property
     def live(self) -> bool:

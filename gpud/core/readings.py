@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from gpud.core import health
 from gpud.core.conditions import awaits_reading, condition, leftover
 from gpud.core.model import Gpu, Now, Reading, Sample
 from gpud.core.records import Cleared, Inventory, Noted, Record
@@ -9,12 +10,14 @@ from gpud.core.table import Table
 
 # A driver takes a moment to free a dead process's memory. That is not worth a line in the audit trail.
 STUCK_AFTER = 3.0
+LET_GO = "gpud has let go of the driver, as `drain --all` asked"
 
 
 def observe(table: Table, reading: Reading, begun_before_event: int, now: Now) -> list[Record]:
     """Make `reading` the table's view. `begun_before_event` is what `next_event` was when it began."""
     records: list[Record] = []
-    if reading.problem != table.problem and (reading.problem or table.read_after):
+    drained = LET_GO in (reading.problem, table.problem) and reading.problem in (LET_GO, None)
+    if reading.problem != table.problem and (reading.problem or table.read_after) and not drained:
         text = f"grants are paused: {reading.problem}" if reading.problem else "the GPUs can be read again"
         records.append(Noted(now.wall, "paused" if reading.problem else "resumed", text))
     table.problem, table.read_after = reading.problem, begun_before_event
@@ -29,7 +32,7 @@ def observe(table: Table, reading: Reading, begun_before_event: int, now: Now) -
         records.append(Inventory(now.wall, tuple(gpus.values())))
     records += [Cleared(now.wall, uuid) for uuid in table.state.vacancies if not leftover(table, uuid)]
     _track_peaks(table)
-    return records
+    return records + health.xids(table, now)
 
 
 def _identified(table: Table, samples: tuple[Sample, ...]) -> list[Sample]:
@@ -87,7 +90,8 @@ def news(table: Table, now: Now) -> list[Record]:
             due = now.uptime + (STUCK_AFTER if current.state == "stuck" else 0)
         if due is not None and due <= now.uptime:
             text = f"GPU {gpu.index} is {current.state}: {current.reason}"
-            records.append(Noted(now.wall, current.state, text, gpus=(gpu.index,)))
+            owner = table.state.owners.get(gpu.uuid)
+            records.append(Noted(now.wall, current.state, text, gpus=(gpu.index,), tell=(owner.id,) if owner else ()))
             due = None
         table.troubles[gpu.uuid] = (current.state, due)
     return records

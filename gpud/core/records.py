@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from gpud.core import plain
-from gpud.core.model import Gpu, Lease, Outcome, Spec
+from gpud.core.model import Gpu, Lease, Outcome, Process, Spec
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +39,15 @@ class Started:
     lease: Lease
     uid: int
     key: str
+
+
+@dataclass(frozen=True, slots=True)
+class Joined:
+    """`guests` replaces the job's list, so that the dead drop out of it."""
+
+    at: float
+    job: int
+    guests: tuple[Process, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +98,33 @@ class Cleared:
 
 
 @dataclass(frozen=True, slots=True)
+class Faulted:
+    at: float
+    uuid: str
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Drained:
+    """With `let_go`, NVML stays closed until the next Restored or Booted."""
+
+    at: float
+    uuids: tuple[str, ...]
+    user: str
+    reason: str
+    let_go: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Restored:
+    """An admin has put these GPUs back in service, whatever had taken them out."""
+
+    at: float
+    uuids: tuple[str, ...]
+    user: str
+
+
+@dataclass(frozen=True, slots=True)
 class Noted:
     """An event for the audit trail that changes no state."""
 
@@ -98,6 +134,7 @@ class Noted:
     job: int | None = None
     user: str | None = None
     gpus: tuple[int, ...] = ()
+    tell: tuple[int, ...] = ()  # the jobs whose users should see it at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +145,9 @@ class Repaired:
     next_job: int
 
 
-Record = Booted | Inventory | Queued | Started | Exited | Ending | Released | Ended | Cleared | Noted | Repaired
+JobRecord = Started | Joined | Exited | Ending | Released | Ended
+GpuRecord = Inventory | Cleared | Faulted | Drained | Restored
+Record = Booted | Queued | JobRecord | GpuRecord | Noted | Repaired
 
 _BY_NAME: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in get_args(Record)}
 

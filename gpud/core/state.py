@@ -13,20 +13,27 @@ from gpud.core.model import Event, Gpu, Hold, Job, Vacancy
 from gpud.core.records import (
     Booted,
     Cleared,
+    Drained,
     Ended,
     Ending,
     Exited,
+    Faulted,
+    GpuRecord,
     Inventory,
+    JobRecord,
+    Joined,
     Noted,
     Queued,
     Record,
     Released,
     Repaired,
+    Restored,
     Started,
 )
 
 _APPLIES_TO = {
     Started: ("queued",),
+    Joined: ("running",),
     Exited: ("running", "ending"),
     Ending: ("running", "ending"),
     Released: ("running", "ending"),
@@ -48,6 +55,9 @@ class Snapshot:
     gpus: tuple[Gpu, ...] = ()
     jobs: tuple[Job, ...] = ()
     vacancies: dict[str, Vacancy] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+    drains: dict[str, str] = field(default_factory=dict)
+    let_go: bool = False
 
 
 class State:
@@ -57,6 +67,9 @@ class State:
         self.next_event = snapshot.next_event
         self.gpus = {gpu.uuid: gpu for gpu in snapshot.gpus}
         self.vacancies = dict(snapshot.vacancies)
+        self.faults = dict(snapshot.faults)  # reasons by UUID, as are the drains
+        self.drains = dict(snapshot.drains)
+        self.let_go = snapshot.let_go
         self.jobs = {job.id: job for job in snapshot.jobs}
         self.events: list[Event] = []
         # Indexes into `jobs`.
@@ -73,6 +86,9 @@ class State:
             tuple(self.gpus.values()),
             tuple(job for job in self.jobs.values() if job.live),
             dict(self.vacancies),
+            dict(self.faults),
+            dict(self.drains),
+            self.let_go,
         )
 
     def forget_past(self) -> None:
@@ -85,7 +101,7 @@ class State:
         """Raise IllegalRecord unless `record` can be applied."""
         if isinstance(record, Queued) and record.job in self.jobs:
             raise IllegalRecord(f"job id {record.job} is in use")
-        if not isinstance(record, Started | Exited | Ending | Released | Ended):
+        if not isinstance(record, JobRecord):
             return
         job = self.jobs.get(record.job)
         if job is None or job.state not in _APPLIES_TO[type(record)]:
@@ -101,11 +117,8 @@ class State:
         self.check(record)
         match record:
             case Booted():
-                self.boot_id, self.gpus, self.vacancies = record.boot_id, {}, {}
-            case Inventory():
-                self.gpus = {gpu.uuid: gpu for gpu in record.gpus}
-            case Cleared():
-                self.vacancies.pop(record.uuid, None)
+                self.boot_id, self.let_go = record.boot_id, False
+                self.gpus, self.vacancies, self.faults = {}, {}, {}
             case Noted():
                 self._log(record.at, record.kind, record.text, record.job, record.user, record.gpus)
             case Repaired():
@@ -116,10 +129,39 @@ class State:
                 self.jobs[job.id] = self.queue[job.id] = self.by_key[job.spec.uid, job.spec.key] = job
                 self.next_job = max(self.next_job, job.id + 1)
                 self._tell(job, record.at, "queued", f"asked for {count(job.spec.demand.gpus, 'GPU')}")
-            case _:
+            case _ if isinstance(record, JobRecord):
                 self._advance(self.jobs[record.job], record)
+            case _:
+                self._change_gpus(record)
 
-    def _advance(self, job: Job, record: Started | Exited | Ending | Released | Ended) -> None:
+    def _change_gpus(self, record: GpuRecord) -> None:
+        match record:
+            case Inventory():
+                self.gpus = {gpu.uuid: gpu for gpu in record.gpus}
+            case Cleared():
+                self.vacancies.pop(record.uuid, None)
+            case Faulted():
+                self.faults[record.uuid] = record.reason
+            case Drained():
+                why = f"by {record.user}" + (f": {record.reason}" if record.reason else "")
+                self.drains |= dict.fromkeys(record.uuids, why)
+                self.let_go |= record.let_go
+                self._tell_of_gpus(record, "drained", f"drained {why}")
+            case Restored():
+                for uuid in record.uuids:
+                    self.drains.pop(uuid, None)
+                    self.faults.pop(uuid, None)
+                    # The admin's word stands in for the memory sign. A reading must still show no process.
+                    if vacancy := self.vacancies.get(uuid):
+                        self.vacancies[uuid] = replace(vacancy, baseline=None)
+                self.let_go = False
+                self._tell_of_gpus(record, "restored", f"put back in service by {record.user}")
+
+    def _tell_of_gpus(self, record: Drained | Restored, kind: str, text: str) -> None:
+        indices = tuple(self.gpus[uuid].index for uuid in record.uuids if uuid in self.gpus)
+        self._log(record.at, kind, f"GPU {commas(indices)} {text}" if indices else text, None, record.user, indices)
+
+    def _advance(self, job: Job, record: JobRecord) -> None:
         match record:
             case Started():
                 job.state, job.started, job.lease = "running", record.at, record.lease
@@ -129,12 +171,15 @@ class State:
                     self.vacancies.pop(hold.uuid, None)
                 where = f"on GPU {commas(job.indices)}" if job.holds else "with no GPU"
                 self._tell(job, record.at, "started", f"started {where}")
+            case Joined():
+                job.guests = record.guests
+                self._tell(job, record.at, "joined", f"joined by pid {record.guests[-1].pid}")
             case Exited():
                 job.exit_code, job.signal = record.exit_code, record.signal
             case Ending():
                 job.state, job.kill_at = "ending", record.kill_at
                 job.outcome, job.reason = record.outcome, record.reason
-                self._tell(job, record.at, "ending", f"ending: {record.reason}")
+                self._tell(job, record.at, "ending", f"ending ({record.reason})")
             case Released():
                 assert job.lease
                 given = [hold for hold in job.holds if hold.uuid in record.uuids]
@@ -147,7 +192,7 @@ class State:
                 self.queue.pop(job.id, None)
                 self.running.pop(job.id, None)
                 self._vacate(job, list(job.holds))
-                self._tell(job, record.at, record.outcome, f"{record.outcome}: {record.reason}")
+                self._tell(job, record.at, record.outcome, record.reason)
 
     def _vacate(self, job: Job, holds: list[Hold]) -> None:
         for hold in holds:

@@ -13,6 +13,7 @@ class Policy:
     gpus: tuple[str, ...] | None = None  # indices or UUIDs to manage; None for all
     grace: float = 30
     max_grace: float = 600
+    fatal_xids: tuple[int, ...] | None = None  # None for the usual ones
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Table:
     seen: set[str] = field(default_factory=set)  # the GPUs that any reading has listed
     peaks: dict[int, int] = field(default_factory=dict)
     troubles: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # see readings.py
+    trespassers: set[tuple[str, Process]] = field(default_factory=set)  # those already reported
 
     slow: bool = False  # the reading under way is taking long
     unwritable: str | None = None  # why the last write to the journal failed
@@ -45,6 +47,8 @@ class Table:
     @property
     def paused(self) -> str | None:
         """Why nothing is being granted."""
+        if self.state.let_go:
+            return self.unwritable
         return self.unwritable or self.problem or ("the NVIDIA driver is slow to answer" if self.slow else None)
 
     def managed(self) -> list[Gpu]:
@@ -62,20 +66,24 @@ class Table:
         sample = self.samples.get(uuid)
         return (sample.tenants if sample else None) or ()
 
-    def enclosing(self, lineage: tuple[Process, ...]) -> list[Job]:
-        """The running jobs that have a holder in `lineage`, nearest first."""
-        return [
-            job
-            for process in lineage
-            for job in self.state.running.values()
-            if job.lease and process in job.lease.holders
-        ]
+    def enclosing(self, lineage: tuple[Process, ...], cgroup: str | None) -> list[Job]:
+        """The running jobs that a process is in, by its cgroup or its ancestors, nearest first."""
+        leases = [(job, job.lease) for job in self.state.running.values() if job.lease]
+        jobs = [job for job, lease in leases if lease.cgroup and f"{cgroup}/".startswith(f"{lease.cgroup}/")]
+        for process in lineage:
+            jobs += [job for job, lease in leases if process in lease.holders or process in job.guests]
+        return jobs
 
     def job_of(self, tenant: Tenant, uuid: str) -> Job | None:
         """The job that a process on this GPU belongs to. A script may hold several leases."""
-        jobs = self.enclosing(tenant.lineage)
+        jobs = self.enclosing(tenant.lineage, tenant.cgroup)
         owner = self.state.owners.get(uuid)
-        return owner if any(job is owner for job in jobs) else next(iter(jobs), None)
+        if any(job is owner for job in jobs):
+            return owner
+        # A script's processes are its own affair, and one started with nohup has no ancestor in it.
+        if owner and not owner.spec.is_contained and tenant.uid == owner.spec.uid and not jobs:
+            return owner
+        return next(iter(jobs), None)
 
     def forget(self, job: int) -> None:
         """Drop what was kept for a job that has started or ended."""

@@ -3,6 +3,8 @@
 import ctypes
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 import pynvml
@@ -30,6 +32,13 @@ _GPU_FAULTS = {
     pynvml.NVML_ERROR_GPU_IS_LOST: "it is lost (fallen off the bus)",
     pynvml.NVML_ERROR_RESET_REQUIRED: "it needs a reset",
     pynvml.NVML_ERROR_NO_PERMISSION: "gpud is not allowed to open it",
+}
+_FIELD_RECOVERY_ACTION = 230  # from driver 570
+_RECOVERY_ACTIONS = {
+    1: "it needs a reset",
+    2: "the machine needs a reboot",
+    3: "its peer-to-peer traffic must stop",
+    4: "it needs a reset once its work has ended",
 }
 _NOT_AVAILABLE = (1 << 64) - 1
 
@@ -73,9 +82,52 @@ def _words(error: Any) -> str:
         return f"NVML error {error.value}"
 
 
+def _pending_recovery(handle: Any) -> str | None:
+    (field,) = _extra(pynvml.nvmlDeviceGetFieldValues, handle, [_FIELD_RECOVERY_ACTION]) or [None]
+    if field and field.nvmlReturn == pynvml.NVML_SUCCESS and (action := field.value.uiVal):
+        return "the driver says that " + _RECOVERY_ACTIONS.get(action, f"it needs recovery action {action}")
+    _, _, pending, failed = _extra(pynvml.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
+    if failed:
+        return "a memory row could not be remapped"
+    if pending or _extra(pynvml.nvmlDeviceGetRetiredPagesPendingStatus, handle):
+        return "it needs a reset to take bad memory out of use"
+    return None
+
+
+class _Xids:
+    """The driver keeps Xids only for a process that has registered for them."""
+
+    MAX_PER_READING = 100
+
+    def __init__(self) -> None:
+        self._events: Any = None
+        self._indices: dict[int | None, int] = {}
+
+    def watch(self, index: int, handle: Any) -> None:
+        if (address := ctypes.cast(handle, ctypes.c_void_p).value) in self._indices:
+            return
+        self._indices[address] = index
+        wanted = pynvml.nvmlEventTypeXidCriticalError
+        if (_extra(pynvml.nvmlDeviceGetSupportedEventTypes, handle) or 0) & wanted:
+            self._events = self._events or _extra(pynvml.nvmlEventSetCreate)
+            if self._events:
+                _extra(pynvml.nvmlDeviceRegisterEvents, handle, wanted, self._events)
+
+    def collect(self) -> dict[int | None, list[int]]:
+        found: dict[int | None, list[int]] = {}
+        # The usual end is NVML_ERROR_TIMEOUT. A lost GPU shows in its own sample.
+        with suppress(pynvml.NVMLError):
+            for _ in range(self.MAX_PER_READING if self._events else 0):
+                event = pynvml.nvmlEventSetWait(self._events, 0)
+                index = self._indices.get(ctypes.cast(event.device, ctypes.c_void_p).value)
+                found.setdefault(index, []).append(event.eventData)
+        return found
+
+
 class Nvml:
     def __init__(self) -> None:
         self._layouts: dict[str, type[_ProcessV1]] = {}
+        self._xids = _Xids()
 
     def _start(self) -> None:
         pynvml.nvmlInit()
@@ -88,7 +140,9 @@ class Nvml:
         try:
             if not self._layouts:
                 self._start()
-            return Reading(tuple(self._sample(index) for index in range(pynvml.nvmlDeviceGetCount())))
+            samples = [self._sample(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            xids = self._xids.collect()
+            return Reading(tuple(replace(sample, xids=tuple(xids.get(sample.index, ()))) for sample in samples))
         except pynvml.NVMLError as error:
             return Reading(problem=_DRIVER_PROBLEMS.get(error.value) or f"NVML failed: {_words(error)}")
 
@@ -101,12 +155,15 @@ class Nvml:
             name = _extra(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
             rates = _extra(pynvml.nvmlDeviceGetUtilizationRates, handle)
             mig = _extra(pynvml.nvmlDeviceGetMigMode, handle)
+            minor = _extra(pynvml.nvmlDeviceGetMinorNumber, handle)
+            self._xids.watch(index, handle)
             return Sample(
                 index,
-                Gpu(pynvml.nvmlDeviceGetUUID(handle), index, name, total),
+                Gpu(pynvml.nvmlDeviceGetUUID(handle), index, name, total, minor=minor),
                 memory_used=used,
                 utilization=rates.gpu if rates else None,
                 tenants=tenants,
+                fault=_pending_recovery(handle),
                 mig=bool(mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
                 # This call works only where the GPU's memory is a NUMA node, as on Grace.
                 memory_lingers=_extra(pynvml.nvmlDeviceGetNumaNodeId, handle) is not None,

@@ -23,7 +23,14 @@ def _identify(tenant: Tenant) -> Tenant:
     entry, uids = procfs.stat(tenant.pid), procfs.status(tenant.pid, b"Uid")
     if entry is None or uids is None:
         return tenant
-    return replace(tenant, name=tenant.name or entry.name, uid=uids[0], lineage=procfs.lineage(tenant.pid))
+    return replace(
+        tenant,
+        name=tenant.name or entry.name,
+        uid=uids[0],
+        lineage=procfs.lineage(tenant.pid),
+        cgroup=procfs.cgroup(tenant.pid),
+        container=procfs.container(tenant.pid),
+    )
 
 
 def _with_identities(sample: Sample) -> Sample:

@@ -85,6 +85,11 @@ class Prober:
             self._last = plain.load(Reading, message)
         return self._last
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether no probe has NVML open."""
+        return self._probe is None and all(probe.poll() is not None for probe in self._dying)
+
     def let_go(self) -> None:
         """End the probe without waiting: inside a hung driver call it may never die."""
         if (probe := self._probe) is not None:

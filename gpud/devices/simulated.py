@@ -22,6 +22,7 @@ _GPU_KEYS: dict[str, Reader] = {
     "count": whole,
     "name": text,
     "uuid": text,
+    "minor": whole,
     "memory": _or_unknown(size),
     "used": size,
     "utilization": _or_unknown(whole),
@@ -74,7 +75,9 @@ class Simulated:
 @functools.cache
 def _idle(index: int, name: str = "NVIDIA H100 80GB HBM3", memory: int | None = 80 * GIB) -> Sample:
     identity = f"GPU-{uuid.uuid5(uuid.NAMESPACE_OID, f'gpud simulated {index}')}"
-    gpu = Gpu(identity, index, f"{name} (simulated)", memory, simulated=True)
+    # Without a device node there is nothing to fence.
+    minor = index if Path(f"/dev/nvidia{index}").is_char_device() else None
+    gpu = Gpu(identity, index, f"{name} (simulated)", memory, simulated=True, minor=minor)
     return Sample(index, gpu, memory_used=0, utilization=0, tenants=())
 
 
@@ -104,7 +107,7 @@ def _gpus(section: Section, first: int) -> list[Sample]:
         samples.append(
             Sample(
                 index,
-                replace(idle.gpu, uuid=values.get("uuid", idle.gpu.uuid)),
+                replace(idle.gpu, **{key: values[key] for key in ("uuid", "minor") if key in values}),
                 memory_used=None if idle.gpu.memory_total is None else used,
                 utilization=values.get("utilization", 0),
                 tenants=tenants,

@@ -44,6 +44,11 @@ def send(process: Process, *signals: int) -> None:
             os.close(fd)
 
 
+def alive(process: Process) -> bool:
+    entry = procfs.stat(process.pid)
+    return entry is not None and entry.process == process and not entry.dead
+
+
 def owned(pid: int, uid: int) -> procfs.Stat:
     """The process that a caller names, which must be wholly the caller's."""
     entry = procfs.stat(pid)

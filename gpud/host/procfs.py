@@ -1,6 +1,7 @@
 """What /proc says about processes. Each reader gives None or nothing for one that has gone."""
 
 import os
+import re
 import time
 from dataclasses import dataclass
 
@@ -65,3 +66,15 @@ def lineage(pid: int) -> tuple[Process, ...]:
 
 def everything() -> list[Stat]:
     return [entry for name in os.listdir("/proc") if name.isdigit() and (entry := stat(int(name)))]
+
+
+def cgroup(pid: int | str) -> str | None:
+    """The process's cgroup in the v2 hierarchy."""
+    _, found, rest = (b"\n" + (read(pid, "cgroup") or b"")).partition(b"\n0::")
+    return rest.partition(b"\n")[0].decode(errors="replace") if found else None
+
+
+def container(pid: int) -> str | None:
+    """The short id of its container. Docker, Podman and containerd all name the cgroup by the whole id."""
+    found = re.search(rb"(?<![0-9a-f])([0-9a-f]{12})[0-9a-f]{52}(?![0-9a-f])", read(pid, "cgroup") or b"")
+    return found[1].decode() if found else None

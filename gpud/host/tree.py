@@ -1,7 +1,8 @@
-"""Finds a job's processes by descent.
+"""Finds and signals the processes of a job that is ending: those in its cgroup, and those that descend from it.
 
-The job's keeper adopts every orphan, so all of them are below it, `setsid` or not. If the keeper is killed,
-gpuctl adopts them. Only if both are gone does the mark in their environment have to serve.
+Descent serves where there is no cgroup, and for a process that has left it. The job's keeper adopts every
+orphan, so all of them are below it, `setsid` or not. If the keeper is killed, gpuctl adopts them. Only if
+both are gone, or for what `exec` started, does the mark in their environment have to serve.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ from itertools import islice
 
 from gpud.core.model import Job, Process
 from gpud.host import pidfd, procfs
+from gpud.host.cgroup import Cgroup
 from gpud.host.threads import in_thread
 
 MAX_WATCHED = 16  # of a job's processes at a time
@@ -18,15 +20,17 @@ LOOK_AGAIN = 0.02
 
 
 class Tree:
-    """The processes of a job that is ending."""
-
     def __init__(self, job: Job) -> None:
         assert job.lease
         self._job, self._keeper = job, job.lease.holders[0]
+        self._cgroup = Cgroup(job.lease.cgroup) if job.lease.cgroup else None
         self._known: set[Process] = set()
 
     async def _scan(self) -> set[Process]:
-        self._known = await in_thread(lambda: _members(self._job, self._known))
+        def find() -> set[Process]:
+            return _descendants(self._job, self._known) | (self._cgroup.members() if self._cgroup else set())
+
+        self._known = await in_thread(find)
         return self._known
 
     def _adopted(self) -> list[int]:
@@ -40,6 +44,8 @@ class Tree:
             pidfd.send(process, signal.SIGTERM, signal.SIGCONT)
 
     def kill(self) -> None:
+        if self._cgroup:
+            self._cgroup.kill()
         for pid in reversed(self._adopted()):
             if (entry := procfs.stat(pid)) and entry.parent == self._keeper.pid:
                 pidfd.send(entry.process, signal.SIGKILL)
@@ -49,7 +55,9 @@ class Tree:
     async def is_empty(self) -> bool:
         """A scan misses a process that forks and exits during it. So nothing may stir across two."""
         before = self._adopted()
-        return not await self._scan() and not await self._scan() and self._adopted() == before and _all_dead(before)
+        if await self._scan() or await self._scan() or (self._cgroup and self._cgroup.is_populated()):
+            return False
+        return self._adopted() == before and _all_dead(before)
 
     async def changed(self, timeout: float) -> None:
         if self._known:
@@ -62,7 +70,7 @@ def _all_dead(pids: list[int]) -> bool:
     return all((entry := procfs.stat(pid)) is not None and entry.dead for pid in pids)
 
 
-def _members(job: Job, known: set[Process]) -> set[Process]:
+def _descendants(job: Job, known: set[Process]) -> set[Process]:
     """The job's live processes. `known` are ones found before, which may since have lost their parents.
 
     It reads all of /proc, and an environment can block on a hung file system: call it off the loop.
@@ -72,18 +80,17 @@ def _members(job: Job, known: set[Process]) -> set[Process]:
     keeper = job.lease.holders[0]
     entries = procfs.everything()
     living = {entry.process for entry in entries if not entry.dead}
-    young = [entry for entry in entries if entry.process.start >= keeper.start and entry.process != keeper]
     children = defaultdict(list)
-    for entry in young:
+    for entry in entries:
         children[entry.parent].append(entry.process)
 
-    roots = [process for process in (job.lease.command, *known) if process in living]
+    roots = [process for process in (job.lease.command, *job.guests, *known) if process in living]
     if keeper in living:
         roots += children[keeper.pid]
     elif job.spec.client in living:
         roots += [child for child in children[job.spec.client.pid] if _is_later(child, keeper)]
-    else:
-        roots += [entry.process for entry in young if _is_marked(entry.process, job)]
+    if not job.lease.cgroup and (job.guests or not living & {keeper, job.spec.client}):
+        roots += [process for process in living if _is_later(process, keeper) and _is_marked(process, job)]
 
     found = set()
     while roots:

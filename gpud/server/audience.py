@@ -4,12 +4,13 @@ import asyncio
 
 from gpud.core.explain import STARTING, waits
 from gpud.core.model import Job
-from gpud.core.records import Ended, Ending, Record
+from gpud.core.records import Ended, Ending, Noted, Record
 from gpud.server.connection import Connection, Message
 from gpud.server.ledger import Ledger
 
 # Changes this close together are told once, which bounds the work when hundreds wait.
 GATHER_SECONDS = 0.05
+MAX_UNDELIVERED = 8
 
 
 class Audience:
@@ -17,6 +18,7 @@ class Audience:
         self._table = ledger.table
         self._clients: dict[int, Connection] = {}
         self._told: dict[int, tuple[int, str]] = {}
+        self._undelivered: dict[int, list[str]] = {}  # for keepers that have yet to reconnect
         self._timer: asyncio.TimerHandle | None = None
         # Waiters that no reading has been begun for. Telling them to wait could be wrong.
         self.unjudged: set[int] = set()
@@ -28,6 +30,8 @@ class Audience:
             self._told.pop(job.id, None)
             if job.state == "queued":
                 self.unjudged.add(job.id)
+            for text in self._undelivered.pop(job.id, ()):
+                connection.notify("message", {"text": text})
 
     def standing(self, job: Job) -> Message:
         kept = self._table.unwritable is None
@@ -42,12 +46,19 @@ class Audience:
             client.notify(kind, fields)
 
     def _on_record(self, record: Record) -> None:
+        if isinstance(record, Noted):
+            for id in record.tell:
+                if client := self._clients.get(id):
+                    client.notify("message", {"text": record.text})
+                else:
+                    self._undelivered[id] = [*self._undelivered.get(id, ()), record.text][-MAX_UNDELIVERED:]
         if isinstance(record, Ending | Ended):
             job = self._table.state.jobs[record.job]
             self.tell(job, "standing", self.standing(job))
         if isinstance(record, Ended):
             self._clients.pop(record.job, None)
             self._told.pop(record.job, None)
+            self._undelivered.pop(record.job, None)
             self.unjudged.discard(record.job)
 
     def explain_soon(self) -> None:

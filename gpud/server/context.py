@@ -10,6 +10,7 @@ from gpud.core.table import Table
 from gpud.host.accounts import Accounts
 from gpud.server.audience import Audience
 from gpud.server.connection import Connection
+from gpud.server.enforcer import Enforcer
 from gpud.server.granter import Granter
 from gpud.server.ledger import Ledger
 from gpud.settings import Settings
@@ -21,8 +22,10 @@ class Parts:
     granter: Granter
     audience: Audience
     accounts: Accounts
+    enforcer: Enforcer
     per_user: int  # the most connections, and the most live jobs, that one user may have
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # pulsed at each record
+    starting: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while a job is being contained
 
     @property
     def table(self) -> Table:

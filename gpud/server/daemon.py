@@ -8,6 +8,7 @@ import signal
 import socket
 from collections import Counter
 from collections.abc import Coroutine
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from gpuctl.wire import Refusal
 from gpud import settings as settings_file
 from gpud.core import endings
-from gpud.core.records import Noted, Record
+from gpud.core.records import Ended, Noted, Record
 from gpud.core.table import Table
 from gpud.devices.prober import Prober
 from gpud.host import procfs
@@ -25,6 +26,7 @@ from gpud.server import peer, verbs, views
 from gpud.server.audience import Audience
 from gpud.server.connection import Connection
 from gpud.server.context import Parts
+from gpud.server.enforcer import Enforcer
 from gpud.server.granter import Granter
 from gpud.server.ledger import Ledger
 from gpud.server.supervisor import Supervisor
@@ -45,22 +47,30 @@ def _share_of_descriptors() -> int:
     return min(MAX_PER_USER, hard // 12)
 
 
+@dataclass(frozen=True)
+class Options:
+    config: Path | None
+    socket: Path
+    state_dir: Path
+    simulate: str | None
+    shared: bool  # whether it serves everyone, or only its own user
+
+
 class Daemon:
-    def __init__(
-        self, store: Store, settings: Settings, config: Path | None, simulate: str | None, systemd: Systemd
-    ) -> None:
-        self._config, self._systemd = config, systemd
+    def __init__(self, options: Options, store: Store, settings: Settings, systemd: Systemd) -> None:
+        self._config, self._systemd = options.config, systemd
         self._loop = asyncio.get_running_loop()
         self._stopped: asyncio.Future[None] = self._loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
         self._connections: Counter[int] = Counter()
-        self._prober = Prober(simulate)
+        self._prober = Prober(options.simulate)
 
         self.table = Table(store.state, settings.policy)
         self.ledger = Ledger(store, self.table)
         accounts, audience = Accounts(), Audience(self.ledger)
         granter = Granter(self.ledger, audience, self._prober, accounts, settings)
-        self._parts = Parts(self.ledger, granter, audience, accounts, _share_of_descriptors())
+        self._enforcer = Enforcer(self.table, settings, options.state_dir, options.shared)
+        self._parts = Parts(self.ledger, granter, audience, accounts, self._enforcer, _share_of_descriptors())
         self._supervisor = Supervisor(self.ledger, self._spawn)
         self.ledger.listeners.append(self._on_record)
 
@@ -70,16 +80,20 @@ class Daemon:
         self._loop.set_exception_handler(self._on_error)
         self._loop.add_signal_handler(signal.SIGTERM, self.stop)
         self._loop.add_signal_handler(signal.SIGINT, self.stop)
-        self._loop.add_signal_handler(signal.SIGHUP, self._reload)
+        self._loop.add_signal_handler(signal.SIGHUP, lambda: self._spawn(self._reload()))
         if (boot_id := procfs.boot_id()) != self.table.state.boot_id:
             self.ledger.record(endings.rebooted(self.table, boot_id, procfs.now()))
         self._supervisor.resume()
         self._spawn(self._parts.granter.run())
         await self._parts.granter.fresh(FIRST_READING_PATIENCE)
+        await self._enforcer.configure(self._parts.settings)
         self._listen(listening)
         self._spawn(self._tick())
-        self._systemd.status(views.status_line(self.table))
+        self._show_status()
         self._systemd.notify("READY=1")
+
+    def _show_status(self) -> None:
+        self._systemd.status("; ".join([views.status_line(self.table), *self._enforcer.warnings()]))
 
     def stop(self) -> None:
         if not self._stopped.done():
@@ -91,6 +105,7 @@ class Daemon:
         finally:
             self._systemd.notify("STOPPING=1")
             self._prober.let_go()
+        await self._enforcer.sweep()
         # As the journal's last frame, this also keeps damage to the one before from passing for a torn write.
         self.ledger.record([Noted(procfs.now().wall, "stopped", "gpud stopped; running jobs go on")])
 
@@ -145,7 +160,9 @@ class Daemon:
             self._connections[uid] -= 1
             connection.close()
 
-    def _on_record(self, _: Record) -> None:
+    def _on_record(self, record: Record) -> None:
+        if isinstance(record, Ended) and self._enforcer.needs_sweep:
+            self._spawn(self._enforcer.sweep())
         self._parts.changed.set()
         self._parts.changed.clear()
 
@@ -155,10 +172,13 @@ class Daemon:
             if period:
                 self._systemd.notify("WATCHDOG=1")
             self.ledger.catch_up()
-            self._systemd.status(views.status_line(self.table))
+            self._enforcer.tick()
+            if self._enforcer.needs_sweep:
+                self._spawn(self._enforcer.sweep())
+            self._show_status()
             await asyncio.sleep(min(TICK_SECONDS, period or TICK_SECONDS))
 
-    def _reload(self) -> None:
+    async def _reload(self) -> None:
         self._systemd.notify("RELOADING=1")
         try:
             settings = settings_file.load(self._config)
@@ -167,6 +187,7 @@ class Daemon:
         else:
             self._parts.granter.settings, self.table.policy = settings, settings.policy
             self._parts.granter.wake()
+            await self._enforcer.configure(settings)
             text = "the settings were reloaded"
         self.ledger.record([Noted(procfs.now().wall, "settings", text)])
         self._systemd.notify("READY=1")

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import replace
 
-from gpud.core import readings, schedule
+from gpud.core import readings, schedule, trespass
 from gpud.core.model import Job, Reading
 from gpud.core.records import Ended, Record, Released, Started
 from gpud.devices.prober import Prober
@@ -49,6 +49,16 @@ class Granter:
         if spent < patience:
             await asyncio.wait([self._next], timeout=patience - spent)
 
+    async def let_go(self, patience: float) -> bool:
+        """Whether NVML was closed in time. Inside a hung driver, the probe cannot die."""
+        deadline = self._loop.time() + patience
+        await self.fresh(1)
+        if self._table.state.let_go:
+            self._prober.let_go()
+        while not self._prober.is_closed and self._loop.time() < deadline:
+            await asyncio.sleep(0.01)
+        return self._prober.is_closed
+
     def welcome(self, job: Job) -> None:
         """A queued job's gpuctl is listening: it has just asked, or come back."""
         schedule.arrive(self._table, job, procfs.now())
@@ -72,13 +82,17 @@ class Granter:
         table, newcomers = self._table, set(self._audience.unjudged)
         before_event, self._begun = table.state.next_event, self._loop.time()
         slow = self._loop.call_later(SLOW_SECONDS, self._on_slow)
-        reading = await self._with_names(await self._prober.read(self.settings.driver_timeout))
+        reading = Reading(problem=readings.LET_GO)
+        if table.state.let_go:
+            self._prober.let_go()
+        else:
+            reading = await self._with_names(await self._prober.read(self.settings.driver_timeout))
         slow.cancel()
         self._begun, table.slow = None, False
 
         now = procfs.now()
         self._ledger.record(readings.observe(table, reading, before_event, now))
-        self._ledger.record(readings.news(table, now))
+        self._ledger.record(readings.news(table, now) + trespass.news(table, now))
         schedule.expire_offers(table, now)
         for job in schedule.make_offers(table, now):
             self._audience.offer(job)

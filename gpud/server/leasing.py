@@ -1,10 +1,13 @@
 """The verbs that change state: asking for GPUs, taking them, and giving them back."""
 
+from dataclasses import replace
+
 from gpuctl.wire import Refusal
 from gpud.core import admission, endings, schedule
 from gpud.core.model import Job, Process, Spec
 from gpud.host import pidfd, procfs
-from gpud.server import requests
+from gpud.host.cgroup import Cgroup
+from gpud.server import requests, views
 from gpud.server.connection import Message
 from gpud.server.context import Call
 
@@ -30,14 +33,14 @@ async def ask(call: Call, request: requests.Ask) -> Message:
 async def _find_or_queue(call: Call, request: requests.Ask) -> Job:
     parts, state = call.parts, call.parts.table.state
     user = await call.user()
+    if request.kind == "request":
+        refuse_if_locked(call, "request")
 
     def attempt() -> Job:
         if (call.uid, request.key) not in state.by_key:
-            spec, lineage = (
-                _spec(call, request, user),
-                procfs.lineage(call.process.pid) if state.running else (),
-            )
-            parts.ledger.promise(admission.admit(parts.table, spec, lineage, procfs.now()))
+            pid = call.process.pid
+            inside = parts.table.enclosing(procfs.lineage(pid), procfs.cgroup(pid)) if state.running else []
+            parts.ledger.promise(admission.admit(parts.table, _spec(call, request, user), inside, procfs.now()))
         return state.by_key[call.uid, request.key]
 
     try:
@@ -48,6 +51,15 @@ async def _find_or_queue(call: Call, request: requests.Ask) -> Job:
     # A refusal is final, so it must not rest on an old reading, or on none.
     await parts.granter.fresh(SECOND_LOOK if parts.table.read_after else FIRST_LOOK)
     return attempt()
+
+
+def refuse_if_locked(call: Call, verb: str) -> None:
+    """gpud never moves a process that it did not start, so that process could not open its GPUs."""
+    if call.parts.enforcer.lock_holds:
+        raise Refusal(
+            f"cannot {verb} GPUs here: this machine lets only jobs that gpuctl starts open one",
+            "use `gpuctl run -- CMD`, or `gpuctl shell`",
+        )
 
 
 def _spec(call: Call, request: requests.Ask, user: str) -> Spec:
@@ -79,24 +91,31 @@ async def take(call: Call, request: requests.Take) -> Message:
     parts, job = call.parts, call.own_job(request.job, request.key)
     if job.spec.client != call.process:
         raise Refusal(f"cannot start job {job.id}: another process asked for it", "leave it to that one", "denied")
-    if job.state == "queued":
-        holders, command = _processes(call, job, request)
-        try:
-            if started := schedule.start(parts.table, job, holders, command, procfs.now()):
-                parts.ledger.promise(started)
-        except Refusal:
-            parts.table.offers.pop(job.id, None)  # it keeps its place until the journal can be written
-        if job.lease is None:
+    async with parts.starting:
+        if job.state == "queued":
+            await _start(call, job, request)
+        if job.state == "queued":
             parts.granter.welcome(job)
-    if job.state != "running" or job.lease is None:
-        return {"granted": False}
-    return {
-        "granted": True,
-        "gpus": job.indices,
-        "uuids": [hold.uuid for hold in job.holds],
-        "visible": [str(index) for index in job.indices],
-        "ports": list(range(job.lease.port, job.lease.port + schedule.PORT_BLOCK)) if job.lease.port else [],
-    }
+    return {"granted": True, **views.grant(job)} if job.state == "running" else {"granted": False}
+
+
+async def _start(call: Call, job: Job, request: requests.Take) -> None:
+    """If the offer has gone, or the journal cannot be written, the job stays queued and keeps its place."""
+    parts, table = call.parts, call.parts.table
+    holders, command = _processes(call, job, request)
+    started = schedule.start(table, job, holders, command, procfs.now())
+    if started and command:
+        lease = await parts.enforcer.contain(job, started.lease)
+        # That took a while, and anything may have happened to the job or its GPUs.
+        again = schedule.start(table, job, holders, command, procfs.now())
+        same = again and [hold.uuid for hold in again.lease.holds] == [hold.uuid for hold in lease.holds]
+        started = again and replace(again, lease=replace(again.lease, cgroup=lease.cgroup, fenced=lease.fenced))
+        started = started if same else None
+    if started:
+        try:
+            parts.ledger.promise(started)
+        except Refusal:
+            table.offers.pop(job.id, None)
 
 
 def _processes(call: Call, job: Job, request: requests.Take) -> tuple[tuple[Process, ...], Process | None]:
@@ -123,8 +142,9 @@ async def report(call: Call, request: requests.Report) -> Message:
         if not (job.lease and job.lease.command and call.process in (job.spec.client, *job.lease.holders)):
             raise Refusal(f"cannot report on job {job.id}: you are not its keeper", "see the protocol", "denied")
         parts.audience.attach(job, call.connection)
-        status = request.exit_code, request.signal
-        parts.ledger.record(endings.report(parts.table, job, *status, request.empty, request.abandoned, procfs.now()))
+        account = endings.Account(request.exit_code, request.signal, request.empty, request.abandoned)
+        others = Cgroup(job.lease.cgroup).is_populated() if job.lease.cgroup else bool(job.guests)
+        parts.ledger.record(endings.report(parts.table, job, account, others, procfs.now()))
     return parts.audience.standing(job)
 
 
@@ -148,7 +168,7 @@ async def cancel(call: Call, request: requests.Cancel) -> Message:
     parts, job = call.parts, call.parts.ledger.job(request.job)
     if job.spec.uid != call.uid:
         await call.require_admin(f"cannot cancel job {job.id}: it belongs to {job.spec.user}")
-    if request.force and job.spec.kind == "request" and job.lease:
+    if request.force and not job.spec.is_contained and job.lease:
         await call.require_admin(f"cannot take job {job.id}'s GPUs from its script (its owner can release them)")
     reason = f"cancelled by {await call.user()}"
     was_live = job.live

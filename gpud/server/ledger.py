@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gpuctl.units import printable
 from gpuctl.wire import Refusal
 from gpud.core.model import Event, EventFilter, Job
-from gpud.core.records import Cleared, Noted, Queued, Record, Started
+from gpud.core.records import Cleared, Noted, Record
 from gpud.core.table import Table
 from gpud.host import procfs
 from gpud.store.store import Store
@@ -21,17 +21,17 @@ class Ledger:
         self.listeners: list[Callable[[Record], None]] = []
         self._unwritten: list[Record] = []  # applied, and not yet on disk
 
-    def promise(self, record: Queued | Started) -> None:
+    def promise(self, *records: Record) -> None:
         """Take on a new duty. It happens only if it reaches the disk."""
-        self.table.state.check(record)
-        if not self._write([record]):
+        self.table.state.check(records[0])
+        if not self._write(list(records)):
             raise Refusal(
-                f"cannot accept a job: {self.table.unwritable}",
+                f"cannot accept anything new: {self.table.unwritable}",
                 "running jobs go on; try again when an admin has freed space or mended the disk",
                 "disk",
             )
-        self._apply([record])
-        self._announce([record])
+        self._apply(list(records))
+        self._announce(list(records))
 
     def record(self, records: list[Record]) -> None:
         """Put down what has happened or must end. A full disk cannot stop that, so it is written later."""
@@ -76,7 +76,7 @@ class Ledger:
         for record in records:
             state.apply(record)
         for event in state.events[known:]:
-            subject = f"job {event.job} ({event.user}) " if event.job else ""
+            subject = f"job {event.job} ({event.user}): " if event.job else ""
             log.info("%s", printable(subject + event.text))
 
     def _announce(self, records: list[Record]) -> None:

@@ -33,7 +33,9 @@ async def ls(call: Call, request: requests.Ls) -> Message:
         "more": len(queue) - len(page),
         "after": page[-1].id if page else request.after,
         "warnings": views.warnings(table),
-        "notes": ["jobs are followed by process tree, and nothing fences them in"],
+        "enforce": call.parts.settings.enforce,
+        "lapses": call.parts.enforcer.warnings(),
+        "notes": call.parts.enforcer.notes(),
     }
 
 

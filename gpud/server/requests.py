@@ -1,14 +1,15 @@
 """The arguments of each verb. A new field needs a default: older clients do not send it."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
-from gpud.core.model import Demand, Kind
+from gpud.core.model import Demand
 
 
 @dataclass(frozen=True)
 class Ask:
     key: str
-    kind: Kind
+    kind: Literal["run", "shell", "request"]
     demand: Demand = field(default_factory=Demand)
     command: tuple[bytes, ...] = ()
     cwd: bytes | None = None
@@ -53,6 +54,24 @@ class Release:
 class Cancel:
     job: int
     force: bool = False
+
+
+@dataclass(frozen=True)
+class Join:
+    job: int
+
+
+@dataclass(frozen=True)
+class Adopt:
+    pid: int
+
+
+@dataclass(frozen=True)
+class Drain:
+    gpus: tuple[str, ...] = ()
+    all: bool = False
+    off: bool = False
+    reason: str = ""
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import os
+import socket
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from gpuctl import wire
@@ -15,23 +16,14 @@ from gpud import settings as settings_file
 from gpud.devices import simulated
 from gpud.host.systemd import Systemd
 from gpud.server import views
-from gpud.server.daemon import Daemon
+from gpud.server.daemon import Daemon, Options
 from gpud.server.listener import Listener
+from gpud.settings import SYSTEM_STATE
 from gpud.store.store import Store
 
 log = logging.getLogger(__name__)
 
-SYSTEM_STATE = Path("/var/lib/gpud")
 _SYSTEM_UNITS = [Path(root, "systemd/system/gpud.socket") for root in ("/etc", "/lib", "/usr/lib")]
-
-
-@dataclass(frozen=True)
-class Options:
-    config: Path | None
-    socket: Path
-    state_dir: Path
-    simulate: str | None
-    shared: bool  # whether it serves everyone, or only its own user
 
 
 def default_state_dir() -> Path:
@@ -69,23 +61,47 @@ async def _report_start(daemon: Daemon) -> None:
 
 def serve(options: Options, on_start: Callable[[Daemon], Awaitable[None]] = _report_start) -> None:
     """Run until stopped. Jobs are left running."""
-    _check_sole_owner(options)
     systemd = Systemd()
+    try:
+        _serve(options, systemd, on_start)
+    except Refusal as refusal:
+        if systemd.listener:
+            _turn_away(systemd.listener, refusal)
+        raise
+
+
+def _turn_away(listening: socket.socket, refusal: Refusal) -> None:
+    """Tell the callers that systemd has queued. While one waits there, systemd starts gpud again and again."""
+    error = {
+        "code": "down",
+        "message": f"gpud cannot start: {refusal.message}",
+        "hint": "an admin should run `gpud check`",
+    }
+    listening.setblocking(False)
+    with suppress(BlockingIOError):
+        while True:
+            with listening.accept()[0] as caller, suppress(OSError):
+                caller.send(wire.encode({"error": error}), socket.MSG_DONTWAIT)
+
+
+def _serve(options: Options, systemd: Systemd, on_start: Callable[[Daemon], Awaitable[None]]) -> None:
+    _check_sole_owner(options)
     settings = settings_file.load(options.config)
     simulate = None if options.simulate is None else simulated.resolve(options.simulate)
+    options = replace(options, simulate=simulate, state_dir=options.state_dir.resolve())
     os.umask(0o022)
 
     with ExitStack() as stack:
         listener = None if systemd.listener else Listener(options.socket.absolute())
         if listener:
             stack.callback(listener.close)
-        store = Store(options.state_dir.absolute())
+        store = Store(options.state_dir)
         stack.callback(store.close)
         listening = listener.open(settings, options.shared) if listener else systemd.listener
 
         async def run() -> None:
             assert listening
-            daemon = Daemon(store, settings, options.config, simulate, systemd)
+            daemon = Daemon(options, store, settings, systemd)
             await daemon.start(listening)
             await on_start(daemon)
             await daemon.until_stopped()

@@ -83,5 +83,6 @@ class Supervisor:
                 processes.kill()
             await processes.changed(min(left, RESCAN_SECONDS) if left > 0 else RESCAN_SECONDS)
         # Usually the keeper's report ends the job, and with it this task, before the wait is over.
-        await pidfd.deaths([keeper], KEEPER_PATIENCE)
+        if not job.exited:
+            await pidfd.deaths([keeper], KEEPER_PATIENCE)
         self._decide(endings.emptied, job)

@@ -8,7 +8,7 @@ from typing import Any
 from gpuctl import wire
 from gpuctl.wire import Refusal
 from gpud.core import plain
-from gpud.server import leasing, queries, requests
+from gpud.server import admin, joining, leasing, queries, requests
 from gpud.server.connection import Connection, Message
 from gpud.server.context import Call, Parts
 
@@ -16,6 +16,7 @@ from gpud.server.context import Call, Parts
 class Access(Enum):
     READ = auto()  # anyone who can connect
     ACT = auto()  # callers whose pids and uids mean what the daemon's do; the verb checks whose job it is
+    ADMIN = auto()  # those of them who are root, or in the admin group
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ VERBS = {
     "report": Verb(Access.ACT, requests.Report, leasing.report),
     "release": Verb(Access.ACT, requests.Release, leasing.release),
     "cancel": Verb(Access.ACT, requests.Cancel, leasing.cancel),
+    "join": Verb(Access.ACT, requests.Join, joining.join),
+    "adopt": Verb(Access.ACT, requests.Adopt, joining.adopt),
+    "drain": Verb(Access.ADMIN, requests.Drain, admin.drain),
 }
 
 _OLDER = "if gpuctl is newer than the daemon, upgrade and restart gpud"
@@ -57,4 +61,7 @@ async def answer(parts: Parts, connection: Connection, message: Message) -> Mess
             "run gpuctl on the host, outside the container or sandbox",
             "denied",
         )
-    return await verb.handle(Call(parts, connection), request)
+    call = Call(parts, connection)
+    if verb.access is Access.ADMIN:
+        await call.require_admin(f"cannot {name}: only admins may")
+    return await verb.handle(call, request)

@@ -8,6 +8,7 @@ from gpud.core import plain
 from gpud.core.conditions import condition
 from gpud.core.explain import waits
 from gpud.core.model import Event, Gpu, Job
+from gpud.core.schedule import PORT_BLOCK
 from gpud.core.table import Table
 from gpud.server.connection import Message
 
@@ -49,6 +50,8 @@ def _job(table: Table, job: Job, viewer: int) -> Message:
         "place": None,
         "gpus": job.indices,
         "pid": _main_pid(job),
+        "cgroup": job.lease and job.lease.cgroup,
+        "fenced": bool(job.lease and job.lease.fenced),
         "submitted": job.submitted,
         "started": job.started,
         "ended": job.ended,
@@ -59,6 +62,20 @@ def _job(table: Table, job: Job, viewer: int) -> Message:
         "log": None,
         "peak_gpu_memory": table.peaks.get(job.id, job.peak_gpu_memory),
         "peak_ram": None,
+    }
+
+
+def grant(job: Job) -> Message:
+    """What a client needs to set the job's variables."""
+    assert job.lease
+    indices, port = job.indices, job.lease.port
+    # Behind a device filter CUDA sees only these GPUs, and numbers them from 0 in the host's order.
+    visible = [sorted(indices).index(index) for index in indices] if job.lease.fenced else indices
+    return {
+        "gpus": indices,
+        "uuids": [hold.uuid for hold in job.holds],
+        "visible": list(map(str, visible)),
+        "ports": list(range(port, port + PORT_BLOCK)) if port else [],
     }
 
 
@@ -100,6 +117,7 @@ def _gpu(table: Table, gpu: Gpu) -> Message:
                 "user": tenant.user,
                 "name": tenant.name,
                 "kind": "compute" if tenant.compute else "graphics",
+                "container": tenant.container,
                 "memory": tenant.memory,
                 "job": job.id if (job := table.job_of(tenant, gpu.uuid)) else None,
             }
@@ -124,7 +142,7 @@ def warnings(table: Table) -> list[str]:
 def status_line(table: Table) -> str:
     """For `systemctl status`: "3/8 GPUs leased, 2 waiting". It holds no text of any user's."""
     shown = _shown(table)
-    states = Counter(condition(table, gpu).state for gpu in shown if not table.problem)
+    states = Counter(condition(table, gpu).state for gpu in shown if not table.paused)
     parts = [f"{len(table.state.owners)}/{len(shown)} GPUs leased", f"{len(table.state.queue)} waiting"]
     parts += [f"{number} {state}" for state, number in states.items() if state not in ("free", "leased")]
     simulated = " (simulated)" if any(gpu.simulated for gpu in shown) else ""

@@ -107,9 +107,9 @@ def test_users_text_cannot_drive_a_terminal(gpud):
 def test_events_filters(gpud):
     gpud.start(1).ok("run", "true")
     assert [line[21:] for line in gpud.ok("events", "--since", "1h", "--user", ME).splitlines()] == [
-        f"job 1 ({ME}) asked for 1 GPU",
-        f"job 1 ({ME}) started on GPU 0",
-        f"job 1 ({ME}) done: exit status 0",
+        f"job 1 ({ME}): asked for 1 GPU",
+        f"job 1 ({ME}): started on GPU 0",
+        f"job 1 ({ME}): exit status 0",
     ]
     assert gpud.ok("events", "--since", "2999-01-01") == gpud.ok("events", "--user", "nobody-here") == ""
     assert json.loads(gpud.ok("events", "--tail", "1", "--json"))["kind"] == "done"

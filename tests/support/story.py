@@ -33,7 +33,7 @@ class Machine:
         id = self.table.state.next_job
         process = Process(1000 + id, 1)
         spec = Spec(f"key-{id}", kind, 1000, user, Demand(**demand), process, (process,) if kind == "request" else ())
-        self.commit([admission.admit(self.table, spec, (), self.now)])
+        self.commit([admission.admit(self.table, spec, [], self.now)])
         return self.table.state.jobs[id]
 
     def offers(self, gpu=0, used=None, pids=None, begun_before=None, **changes):
@@ -60,7 +60,7 @@ class Machine:
         return [(job, job.indices) for job in self.offers(**changes) if self.takes(job)]
 
     def exits(self, job, status=0, empty=True):
-        self.commit(endings.report(self.table, job, status, None, empty, False, self.now))
+        self.commit(endings.report(self.table, job, endings.Account(status, None, empty), False, self.now))
 
     def cancel(self, job, force=False):
         self.commit(endings.cancel(self.table, job, "cancelled", self.now, force=force))

@@ -1,0 +1,22 @@
+"""`exec`: this process joins a running job, and becomes the command."""
+
+from __future__ import annotations
+
+import os
+
+from gpuctl import client
+from gpuctl.runner import command
+from gpuctl.runner.variables import job_variables
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+
+def run(job: int, words: list[str]) -> NoReturn:
+    environment = command.original_environment()
+    argv = list(map(os.fsencode, words)) or [command.shell(environment)]
+    path = command.locate(argv[0], environment)
+    grant = client.call("join", {"job": job})
+    command.Signals().restore()
+    command.become(path, argv, environment | job_variables(job, grant["key"], grant, environment))

@@ -1,0 +1,144 @@
+"""`gpud check`: looks at the settings, the socket, the driver and the fence, and says how to mend each."""
+
+import asyncio
+import grp
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from gpuctl import wire
+from gpuctl.units import count, printable
+from gpuctl.wire import Refusal
+from gpud import settings as settings_file
+from gpud.devices.prober import Prober
+from gpud.host import containment
+from gpud.host.containment import Containment
+from gpud.settings import Settings
+
+ANSWER_SECONDS = 10
+_DRIVER_HINT = "see whether nvidia-smi works; after a driver upgrade, reload the driver or reboot"
+_FENCE_HINT = 'it needs root, cgroup v2 and CONFIG_CGROUP_BPF; set enforce = "watch" to do without'
+_GPU_HINTS = {
+    "faulty": "see `journalctl -k | grep NVRM`; reset it after `gpuctl drain --all --wait`, then `drain --all --off`",
+    "stuck": "it comes back by itself when what is named has gone",
+    "drained": "`gpuctl drain --off` puts it back in service",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "note", "FAULT"]
+    topic: str
+    text: str
+    hint: str = ""
+
+    def __str__(self) -> str:
+        hint = f"\n{'':17}hint: {printable(self.hint)}" if self.hint else ""
+        return f"{self.level:7}{self.topic:10}{printable(self.text)}{hint}"
+
+
+def findings(config: Path | None, path: Path, only_settings: bool) -> Iterator[Finding]:
+    settings = Settings()
+    try:
+        settings = settings_file.load(config)
+        yield Finding("ok", "settings", str(config) if config and config.exists() else "no file; the defaults apply")
+    except Refusal as refusal:
+        yield Finding("FAULT", "settings", refusal.message, refusal.hint)
+    if only_settings:
+        return
+
+    # A running daemon knows best, and an admin may have had it let go of the driver.
+    listing = None
+    try:
+        listing = _listing(path)
+        yield _socket(path)
+    except Refusal as refusal:
+        yield Finding("note" if refusal.code == "absent" else "FAULT", "socket", refusal.message, refusal.hint)
+    yield from _as_the_daemon_sees_it(listing) if listing else _as_seen_from_here(settings)
+
+
+def _listing(path: Path) -> dict[str, Any]:
+    start = "start it with `systemctl start gpud`; `journalctl -u gpud` says why it stopped"
+    buffer = bytearray()
+    try:
+        with socket.socket(socket.AF_UNIX) as daemon:
+            daemon.settimeout(ANSWER_SECONDS)
+            daemon.connect(str(path))
+            daemon.sendall(wire.encode({"v": wire.VERSION, "verb": "ls", "limit": 0}))
+            while (reply := wire.take(buffer, wire.MAX_REPLY)) is None:
+                if not (data := daemon.recv(1 << 16)):
+                    raise ConnectionResetError(0, "it closed the connection")
+                buffer += data
+    except (FileNotFoundError, ConnectionRefusedError):
+        raise Refusal(f"no daemon is running at {path}", start, "absent") from None
+    except PermissionError:
+        raise Refusal(f"you may not open {path}", "run `sudo gpud check`, or join the socket's group") from None
+    except OSError as error:
+        raise Refusal(f"the daemon at {path} does not answer: {error.strerror or error}", start) from None
+    if "error" in reply:
+        raise Refusal(reply["error"]["message"], reply["error"]["hint"])
+    listing: dict[str, Any] = reply["ok"]
+    return listing
+
+
+def _socket(path: Path) -> Finding:
+    info = path.stat()
+    try:
+        entry = grp.getgrgid(info.st_gid)
+        group, members = entry.gr_name, entry.gr_mem
+    except KeyError:
+        group, members = str(info.st_gid), []
+    text = f"{path}, mode {stat.S_IMODE(info.st_mode):04o}, group {group}"
+    if info.st_uid or info.st_mode & 0o002 or members:
+        return Finding("ok", "socket", text)
+    if not info.st_gid:
+        return Finding("FAULT", "socket", f"{text}: only root can connect", "`groupadd --system gpud`, then restart")
+    return Finding("note", "socket", f"{text}, which lists no members", f"add people with `usermod -aG {group} NAME`")
+
+
+def _as_the_daemon_sees_it(listing: dict[str, Any]) -> Iterator[Finding]:
+    gpus = listing["gpus"]
+    if gpus and not listing["warnings"]:
+        yield Finding("ok", "driver", count(len(gpus), "GPU") + ", simulated" * any(g["simulated"] for g in gpus))
+    for warning in listing["warnings"]:
+        topic, hint = ("journal", "free some space on its disk") if "journal" in warning else ("driver", _DRIVER_HINT)
+        yield Finding("FAULT", topic, warning, hint)
+    for gpu in gpus if not listing["warnings"] else ():
+        if hint := _GPU_HINTS.get(gpu["state"], ""):
+            level: Any = "FAULT" if gpu["state"] == "faulty" else "note"
+            yield Finding(level, f"GPU {gpu['index']}", f"{gpu['state']}: {gpu['reason']}", hint)
+    yield from (Finding("FAULT", "fence", text, _FENCE_HINT) for text in listing["lapses"])
+    yield from (Finding("note", "fence", text) for text in listing["notes"])
+    if not listing["lapses"] and not listing["notes"]:
+        yield Finding("ok", "fence", f"each job has a cgroup and a device filter (enforce is {listing['enforce']})")
+
+
+def _as_seen_from_here(settings: Settings) -> Iterator[Finding]:
+    prober = Prober(None)
+    reading = asyncio.run(prober.read(settings.driver_timeout))
+    prober.let_go()
+    if reading.problem or not reading.samples:
+        yield Finding("FAULT", "driver", reading.problem or "it lists no GPU", _DRIVER_HINT)
+    else:
+        yield Finding("ok", "driver", count(len(reading.samples), "GPU"))
+    for sample in reading.samples:
+        if sample.fault:
+            yield Finding("FAULT", f"GPU {sample.index}", sample.fault, _GPU_HINTS["faulty"])
+
+    if settings.enforce == "watch" or not settings.cgroups:
+        yield Finding("note", "fence", "the fence is off, as the settings ask")
+    elif problem := containment.obstacle() or _try_a_fence():
+        yield Finding("note" if os.geteuid() else "FAULT", "fence", f"the fence is off: {problem}", _FENCE_HINT)
+    else:
+        yield Finding("ok", "fence", "cgroups can be made, and device filters attached")
+
+
+def _try_a_fence() -> str | None:
+    trial = Containment(f"gpud-check-{os.getpid()}", scope=False)
+    placement = trial.place("job-trial", None, [])
+    trial.sweep()
+    return placement.cgroup_problem or placement.filter_problem

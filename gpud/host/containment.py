@@ -1,0 +1,124 @@
+"""Gives each job a cgroup, and puts its device filter there. Every method may block: call it off the loop.
+
+Under systemd the cgroups live in a delegated scope. In the daemon's own unit they would be killed at each
+restart, and below user.slice they would be subject to the lock.
+"""
+
+import itertools
+import os
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from gpud.core.model import Process
+from gpud.host import cgroup, devfilter, procfs
+from gpud.host.cgroup import Cgroup
+
+SLICE = "gpud.slice"
+SCOPE_SECONDS = 10.0
+NOT_MOUNTED = "cgroup v2 is not mounted"
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a job was put. Each problem says why it has no cgroup, or no filter though one was wanted."""
+
+    cgroup: Cgroup | None
+    cgroup_problem: str | None = None
+    filter_problem: str | None = None
+
+
+def obstacle() -> str | None:
+    """Why this process cannot make cgroups at all."""
+    if os.geteuid() != 0:
+        return "gpud is not running as root"
+    return None if cgroup.is_available() else NOT_MOUNTED
+
+
+class Containment:
+    def __init__(self, name: str, *, scope: bool) -> None:
+        self._unit = f"{name}.scope" if scope else None
+        self.base = Cgroup(f"/{SLICE}/{self._unit}") if scope else Cgroup(procfs.cgroup("self") or "/") / name
+        self._anchor: subprocess.Popen[bytes] | None = None
+        self._lock = threading.Lock()
+
+    def place(self, name: str, process: Process | None, minors: list[int] | None) -> Placement:
+        """Make a cgroup that may open only `minors`, if given, and move `process` in. Without one it is a trial."""
+        with self._lock:
+            try:
+                self._make_base()
+                # A new one each time: what an earlier attempt left may have another filter, or other processes.
+                names = itertools.chain([name], (f"{name}.{attempt}" for attempt in itertools.count(2)))
+                group = next(group for group in map(self.base.__truediv__, names) if group.remove())
+                group.path.mkdir()
+                filter_problem = None if minors is None else _fence(group, minors)
+                if process:
+                    group.add(process)
+            except ProcessLookupError:
+                raise
+            except OSError as error:
+                return Placement(None, f"a cgroup cannot be made in {self.base.path} ({error.strerror or error})")
+            return Placement(group, filter_problem=filter_problem)
+
+    def sweep(self) -> set[str]:
+        """Remove the cgroups that are empty, whichever daemon made them. Returns those that remain."""
+        with self._lock:
+            groups = [self.base / path.name for path in self.base.path.glob("job-*")]
+            left = {group.name for group in groups if not group.remove()}
+            if not left and not self._unit:
+                self.base.remove()
+            return left
+
+    def _make_base(self) -> None:
+        """A scope lasts while it holds a process. The anchor is one that ends when the daemon does."""
+        if self._unit is None:
+            self.base.path.mkdir(exist_ok=True)
+            return None
+        if self._anchor and self._anchor.poll() is None:
+            return None
+        if self.base.is_populated():
+            with suppress(OSError):
+                self._start_anchor(["cat"])
+                return None
+        options = ["--quiet", "--scope", "--collect", f"--unit={self._unit}", f"--slice={SLICE}"]
+        properties = ["--property=Delegate=yes", "--property=TasksMax=infinity", "--description=GPU jobs"]
+        command = ["systemd-run", *options, *properties, "cat"]
+        # The last scope of this name may still be on its way out.
+        for _ in range(4):
+            with suppress(ChildProcessError):
+                self._start_anchor(command)
+                return
+            time.sleep(0.1)
+        self._start_anchor(command)
+
+    def _start_anchor(self, command: list[str]) -> None:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        anchor = subprocess.Popen(command, bufsize=0, cwd="/", start_new_session=True, **pipes)  # type: ignore[call-overload]
+        watchdog = threading.Timer(SCOPE_SECONDS, anchor.kill)
+        watchdog.start()
+        try:
+            # Once cat echoes, systemd-run has made the scope and become cat.
+            with suppress(BrokenPipeError):
+                anchor.stdin.write(b"\n")
+            if (answer := anchor.stdout.readline()) != b"\n":
+                raise ChildProcessError(f"systemd-run: {answer.decode(errors='replace').strip() or 'no answer'}")
+            # A cgroup that hands controllers to its children may hold no process itself.
+            (self.base / "anchor").path.mkdir(exist_ok=True)
+            (self.base.path / "anchor/cgroup.procs").write_text(str(anchor.pid))
+        except OSError:
+            anchor.kill()
+            anchor.communicate()
+            raise
+        finally:
+            watchdog.cancel()
+        self._anchor = anchor
+
+
+def _fence(group: Cgroup, minors: list[int]) -> str | None:
+    try:
+        devfilter.attach(group.path, "gpud_fence", devfilter.only(minors))
+    except OSError as error:
+        return f"the kernel refuses a device filter ({error.strerror})"
+    return None

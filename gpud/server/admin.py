@@ -1,0 +1,21 @@
+"""The verbs for admins."""
+
+from gpud.core import health
+from gpud.core.records import Drained, Restored
+from gpud.host import procfs
+from gpud.server import requests
+from gpud.server.connection import Message
+from gpud.server.context import Call
+
+LET_GO_PATIENCE = 5.0
+
+
+async def drain(call: Call, request: requests.Drain) -> Message:
+    parts, user = call.parts, await call.user()
+    record = health.drain(parts.table, request.gpus, request.all, request.off, request.reason, user, procfs.now())
+    assert isinstance(record, Drained | Restored)
+    parts.ledger.promise(record)
+    # An admin's next command may be a reset, which fails while the probe lives.
+    closed = await parts.granter.let_go(LET_GO_PATIENCE) if parts.table.state.let_go else None
+    parts.granter.wake()
+    return {"uuids": list(record.uuids), "closed": closed}

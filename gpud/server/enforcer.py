@@ -1,0 +1,141 @@
+"""Applies the `enforce` setting as far as this machine allows, and knows how far that is."""
+
+import logging
+import os
+import zlib
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from gpuctl.wire import Refusal
+from gpud.core.model import Gpu, Job, Lease, Process
+from gpud.core.table import Table
+from gpud.host import containment, procfs
+from gpud.host.cgroup import Cgroup
+from gpud.host.containment import Containment, Placement
+from gpud.host.lock import Lock
+from gpud.host.threads import in_thread
+from gpud.settings import SYSTEM_STATE, Settings
+
+log = logging.getLogger(__name__)
+
+
+class Enforcer:
+    def __init__(self, table: Table, settings: Settings, state_dir: Path, shared: bool) -> None:
+        self._table, self.settings = table, settings
+        # A second daemon, as in a test, has names of its own, and so leaves the first one's things alone.
+        suffix = "" if state_dir == SYSTEM_STATE else f"{zlib.crc32(bytes(state_dir)):08x}"
+        self._obstacle = containment.obstacle() if shared or os.geteuid() else "this is a private daemon"
+        self._containment = Containment(f"gpud-jobs-{suffix}".rstrip("-"), scope=os.path.isdir("/run/systemd/system"))
+        self._lock = Lock(suffix)
+        self._last = Placement(None)  # how the last attempt went
+        self._lock_problem: str | None = None
+        self._cgroups: set[str] = set()  # that exist, as far as is known
+
+    @property
+    def _no_cgroups(self) -> str | None:
+        return self._obstacle or (None if self.settings.cgroups else "the `cgroups` setting is false")
+
+    @property
+    def is_locked(self) -> bool:
+        return self.settings.enforce == "lock"
+
+    async def configure(self, settings: Settings) -> None:
+        """Try it all out, so that `ls` can say what works before any job depends on it."""
+        self.settings = settings
+        if not self._no_cgroups:
+            self._last = await in_thread(partial(self._containment.place, "job-trial", None, []))
+        await self.sweep()
+        self.tick()
+        for warning in self.warnings():
+            log.warning("%s", warning)
+
+    async def contain(self, job: Job, lease: Lease) -> Lease:
+        """Put the command where it belongs. Where that fails, the lease says so, and the job gets host indices."""
+        assert lease.command
+        placement = Placement(None)
+        if not self._no_cgroups:
+            self._cgroups.add("")  # however this goes, there may be something to sweep
+            minors = [self._table.state.gpus[hold.uuid].minor for hold in lease.holds]
+            known = [minor for minor in minors if minor is not None]
+            wanted = known if self.settings.enforce != "watch" and known == minors else None
+            try:
+                placement = await in_thread(partial(self._containment.place, f"job-{job.id}", lease.command, wanted))
+            except ProcessLookupError:
+                raise Refusal(f"cannot start job {job.id}: its process has gone", "start it again") from None
+            self._last = (
+                placement if wanted is not None else replace(self._last, cgroup_problem=placement.cgroup_problem)
+            )
+            if placement.cgroup:
+                self._cgroups.add(placement.cgroup.name)
+                fenced = wanted is not None and not placement.filter_problem
+                return replace(lease, cgroup=placement.cgroup.name, fenced=fenced)
+        # Left where it is, the command would be behind a filter that was not made for it.
+        if self._containment.base.holds(procfs.cgroup(lease.command.pid)) or self.lock_holds:
+            why = placement.cgroup_problem or self._no_cgroups
+            raise Refusal(f"cannot give job {job.id} access to its GPUs: {why}", "ask an admin to run `gpud check`")
+        return lease
+
+    async def admit(self, job: Job, process: Process) -> None:
+        """Move a process that joins a job into that job's cgroup."""
+        if job.lease and job.lease.cgroup:
+            try:
+                await in_thread(partial(Cgroup(job.lease.cgroup).add, process))
+            except OSError as error:
+                hint = f"see whether it still runs with `gpuctl show {job.id}`"
+                raise Refusal(f"cannot join job {job.id}: {error.strerror}", hint) from None
+
+    @property
+    def lock_holds(self) -> bool:
+        return self.is_locked and not self._lock_problem
+
+    async def sweep(self) -> None:
+        if not self._obstacle:
+            before = set(self._cgroups)
+            left = await in_thread(self._containment.sweep)
+            self._cgroups = left | (self._cgroups - before)
+
+    @property
+    def needs_sweep(self) -> bool:
+        return bool(self._cgroups - {job.lease.cgroup for job in self._table.state.running.values() if job.lease})
+
+    def tick(self) -> None:
+        """Keep the lock as the settings want it."""
+        # Without cgroups of their own, jobs would be locked out along with the logins.
+        self._lock_problem = self._no_cgroups or self._last.cgroup_problem
+        if self._obstacle:
+            return
+        if self.lock_holds:
+            chosen = [gpu.minor for gpu in self._table.managed() if gpu.minor is not None]
+            self._lock_problem = self._lock.hold(None if self.settings.gpus is None else chosen)
+            return
+        try:
+            if self._lock.lift():
+                log.info("the lock on logins was lifted")
+        except OSError as error:
+            log.info("cannot look for an earlier lock on logins: %s", error.strerror)
+
+    def _fence_problem(self, gpus: list[Gpu]) -> str | None:
+        problem = self._last.cgroup_problem or self._last.filter_problem
+        if not problem and (unknown := [gpu for gpu in gpus if gpu.minor is None and not gpu.simulated]):
+            return f"the driver does not say which device node GPU {unknown[0].index} has"
+        return problem
+
+    def warnings(self) -> list[str]:
+        """Where the machine falls short of the settings."""
+        if self.settings.enforce == "watch":
+            return []
+        unmounted = self._obstacle if self._obstacle == containment.NOT_MOUNTED else None
+        fence = unmounted or (None if self._no_cgroups else self._fence_problem(self._table.managed()))
+        lock = self._lock_problem if self.is_locked else None
+        return [f"the {what} is off: {why}" for what, why in (("fence", fence), ("lock", lock)) if why]
+
+    def notes(self) -> list[str]:
+        """What is off by choice, or by nature."""
+        if why := self._no_cgroups or self._last.cgroup_problem:
+            return [f"the fence is off, and jobs are followed by process tree: {why}"]
+        if self.settings.enforce == "watch":
+            return ['the fence is off: `enforce` is "watch"']
+        if any(gpu.simulated and gpu.minor is None for gpu in self._table.managed()):
+            return ["the fence is off: these GPUs have no device nodes"]
+        return []
