@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 REPLY_SECONDS = 30.0
 RESTART_SECONDS = 3.0
+REBIND_SECONDS = 0.2  # systemd removes a socket, makes it anew, and only then gives it its group
 
 
 class Away(Refusal):
@@ -44,8 +45,9 @@ def find_socket() -> str:
 
 
 def is_gone_for_good(path: str) -> bool:
-    """A daemon that stops removes at most its socket. With the folder gone too, none will come back."""
-    return not os.path.isdir(os.path.dirname(path) or ".")
+    """Only the daemon of a `gpud try` is known never to come back."""
+    folder = os.path.dirname(path)
+    return os.path.basename(folder).startswith(wire.TRIAL_PREFIX) and not os.path.isdir(folder)
 
 
 class Link:
@@ -128,12 +130,13 @@ class Link:
 
 def connect(path: str, patience: float = RESTART_SECONDS) -> Link:
     """A socket that nobody listens on may belong to a daemon that is restarting, so it gets a moment."""
-    deadline = time.monotonic() + patience
+    begun = time.monotonic()
     while True:
         try:
             return Link(path)
-        except Away as away:
-            if isinstance(away, Missing) or time.monotonic() >= deadline:
+        except Refusal as refusal:
+            listening_soon = isinstance(refusal, Away) and not isinstance(refusal, Missing)
+            if time.monotonic() >= begun + (patience if listening_soon else REBIND_SECONDS):
                 raise
         time.sleep(0.05)
 

@@ -11,6 +11,10 @@ import sys
 if _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler:
     _signal.signal(_signal.SIGINT, _signal.SIG_DFL)
 
+# PYTHONPATH is meant for the command, and a select.py there must not stand in for Python's own.
+if _theirs := os.environ.get("PYTHONPATH"):
+    sys.path.sort(key={os.path.abspath(entry) for entry in _theirs.split(":")}.__contains__)
+
 gc.set_threshold(50_000)  # a short run is over before it has any garbage worth looking for
 
 from gpuctl import options, terminal

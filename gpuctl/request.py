@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import _signal
 import os
+import sys
+import time
 
 from gpuctl import client, script, terminal
 from gpuctl.options import whole
+from gpuctl.runner import linux
 from gpuctl.units import commas
 from gpuctl.waiting import Ticket
 from gpuctl.wire import Refusal
@@ -17,41 +20,74 @@ if TYPE_CHECKING:
     from gpuctl.options import Values
 
 MAX_HOLDERS = 8
-_INTERRUPTS = (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT)
+RETRY_SECONDS = 0.2
 
 
 def request(values: Values) -> None:
+    if sys.stdout is None:
+        raise Refusal("cannot print the GPUs: stdout is closed", "read them, as in `GPUS=$(gpuctl request)`")
     holders = script.holders() if values["pid"] is None else [script.Ancestor(values["pid"])]
     if not holders:
         raise Refusal(
-            "cannot tell which process should hold the GPUs: gpuctl's parent is not yours",
+            "cannot tell which process should hold the GPUs: the script has exited, or is not yours",
             "name a process of your own with --pid, or use `gpuctl run`",
         )
     pids = [holder.pid for holder in holders[-MAX_HOLDERS:]]
     ticket = Ticket("request", values, holders[-1].argv, pids)
-    interrupts = {number for number in _INTERRUPTS if _signal.getsignal(number) != _signal.SIG_IGN}
+    guard = 0
 
     def take() -> Message:
-        """The lease outlives this process, so an interrupt now must give it back before taking effect."""
-        before = _signal.pthread_sigmask(_signal.SIG_BLOCK, interrupts)
-        granted = False
-        try:
-            grant = ticket.take({})
-            granted = grant["granted"]
-            return grant
-        finally:
-            interrupted = _signal.sigpending() & (interrupts - before)
-            if interrupted:
-                ticket.withdraw()
-            if interrupted or not granted:
-                _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+        nonlocal guard
+        guard = guard or _guard(ticket, pids)
+        return ticket.take({})
 
     grant = ticket.wait(take)
+    # The guard goes first. A lease that nobody knows of is a waste, but one taken from its user is a danger.
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    os.kill(guard, _signal.SIGKILL)
     try:
         os.write(1, commas(grant["gpus"]).encode() + b"\n")
     except OSError as error:
-        ticket.withdraw()
+        if not ticket.withdraw():
+            _guard(ticket, pids)
         raise Refusal(f"cannot print the GPUs, so they were given back: {error.strerror}", "check the pipe") from None
+    try:
+        os.waitpid(guard, 0)
+    except ChildProcessError:
+        pass  # the caller ignores SIGCHLD
+
+
+def _guard(ticket: Ticket, holders: list[int]) -> int:
+    """Start a process that gives the job up once this one has gone, however long the daemon is away.
+
+    The lease outlives gpuctl. Without this, an interrupt could leave the script with GPUs it never heard of.
+    """
+    before = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    try:
+        lifeline, _ = os.pipe()
+        guard = os.fork()
+    except OSError as error:
+        raise Refusal(f"cannot start a process: {error.strerror}", "see `ulimit -u` and `ulimit -n`") from None
+    if guard:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+        return guard
+    try:
+        os.setsid()
+        ticket.link.close()
+        linux.close_all_but({lifeline})
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, before)
+        os.read(lifeline, 1)
+        while any(linux.stat(pid)[1] for pid in holders) and not client.is_gone_for_good(ticket.path):
+            try:
+                ticket.link = client.Link(ticket.path)
+                if ticket.withdraw():
+                    break
+                ticket.link.close()
+            except Refusal:
+                pass
+            time.sleep(RETRY_SECONDS)
+    finally:
+        os._exit(0)
 
 
 def release(values: Values, words: list[str]) -> None:
@@ -59,7 +95,9 @@ def release(values: Values, words: list[str]) -> None:
     if words and not gpus:
         raise Refusal("cannot release: the list of GPUs is empty", "check the variable that should hold it", "usage")
     above = script.ancestors()
-    # A bare `release` in a helper script must not give away the lease of the shell that ran it.
-    pids = [process.pid for process in (above if gpus else script.script(above))]
-    if not client.call("release", {"job": values["job"], "gpus": gpus, "script": pids})["kept"]:
-        terminal.say("released, but gpud cannot write its journal, and forgets this if it restarts")
+    # A bare `release` in a helper or a background function must not give away its caller's lease.
+    pids = [process.pid for process in (above if gpus else script.speaker(above))]
+    # In two steps, so that a `release` which is sent again after a restart cannot mean another lease.
+    for lease in client.call("held", {"job": values["job"], "gpus": gpus, "script": pids})["leases"]:
+        if not client.call("release", lease)["kept"]:
+            terminal.say("released, but gpud cannot write its journal, and forgets this if it restarts")

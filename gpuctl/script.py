@@ -13,6 +13,7 @@ import os
 from gpuctl.runner import linux
 
 _WRAPPERS = (b"timeout", b"time", b"xargs", b"flock", b"strace", b"setsid", b"sudo", b"uv", b"uvx", b"pipx")
+_REAPERS = (b"systemd", b"init", b"tini", b"docker-init", b"dumb-init")
 _FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC
 
 
@@ -21,6 +22,7 @@ class Ancestor:
         self.pid = pid
         self.name, fields = linux.stat(pid)
         self.parent = int(fields[4]) if fields else 0
+        self.session = int(fields[6]) if fields else 0
         self._forked = bool(fields and int(fields[9]) & _FORKED_WITHOUT_EXEC)
         self.argv = linux.read(f"/proc/{pid}/cmdline").split(b"\0")[:-1]
 
@@ -59,6 +61,10 @@ class Ancestor:
             return b" request" in text and not any(mark in text for mark in (b";", b"&", b"\n", b"(", b"`"))
         return self.name in _WRAPPERS and not self.is_shell
 
+    def has_adopted(self, child: Ancestor) -> bool:
+        """A child leaves its parent's session only to lead its own, so any other is an orphan."""
+        return (self.name in _REAPERS and not self.is_shell) or child.session not in (self.session, child.pid)
+
     def reads(self, pipes: set[str | None]) -> bool:
         try:
             fds = os.listdir(f"/proc/{self.pid}/fd")
@@ -73,19 +79,26 @@ class Ancestor:
 
 
 def ancestors() -> list[Ancestor]:
-    """The caller's own processes above this one, nearest first."""
-    found = []
-    process = Ancestor(os.getppid())
-    while process.pid and process.is_mine:
+    """The caller's own processes above this one, nearest first, up to any that only adopted it."""
+    found = [Ancestor(os.getpid())]
+    while (process := Ancestor(found[-1].parent)).pid and process.is_mine and not process.has_adopted(found[-1]):
         found.append(process)
-        process = Ancestor(process.parent)
-    return found
+    return found[1:]
 
 
 def script(above: list[Ancestor]) -> list[Ancestor]:
     """The ancestors up to the first one that is a program in its own right."""
     for depth, process in enumerate(above):
         if not (process.is_subshell or process.is_wrapper):
+            return above[: depth + 1]
+    return above
+
+
+def speaker(above: list[Ancestor]) -> list[Ancestor]:
+    """The ancestors up to the first that is more than a wrapper or the subshell of a `$(...)`."""
+    for depth, process in enumerate(above):
+        captured = process.is_subshell and process.output and Ancestor(process.parent).reads({process.output})
+        if not (captured or process.is_wrapper):
             return above[: depth + 1]
     return above
 

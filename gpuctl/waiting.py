@@ -91,12 +91,13 @@ class Ticket:
     def take(self, fields: Message) -> Message:
         return self.link.call("take", {"job": self.job, "key": self.key, **fields})
 
-    def withdraw(self, *, timed_out: bool = False) -> None:
-        """Without a daemon to tell, a queued job still ends when this process does."""
+    def withdraw(self, *, timed_out: bool = False) -> bool:
+        """Whether a daemon heard it. If none did, a queued job still ends when this process does."""
         try:
             self.link.call("withdraw", {"job": self.job, "key": self.key, "timed_out": timed_out}, SILENCE_SECONDS)
-        except Refusal:
-            pass
+        except Refusal as refusal:
+            return not isinstance(refusal, Away)
+        return True
 
     def _follow(self, take: Callable[[], Message]) -> Message:
         message: Message | None = {"notice": "standing", **self.link.reply(SILENCE_SECONDS)}
@@ -156,7 +157,7 @@ class Ticket:
             pause = min(1.5 * pause, 0.5)
             try:
                 self.link = Link(self.path)
-            except Away:
-                continue
+            except Refusal:
+                continue  # even a denial: a socket that systemd has just made has yet to get its group
             self.link.send("ask", {**self._request, "job": self.job})
             return

@@ -20,6 +20,7 @@ VERSION = 1  # of the protocol
 MAX_REQUEST = 1 << 20
 MAX_REPLY = 1 << 30
 SYSTEM_SOCKET = "/run/gpud/gpud.sock"
+TRIAL_PREFIX = "gpud-try-"  # of the folder that holds the socket of a `gpud try`
 # sockaddr_un holds 108 bytes. Longer paths are reached through /proc/self/fd.
 MAX_SOCKET_PATH = 107
 _SMALL = 1 << 14  # above this, importing the library pays for itself

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpuctl.units import count
-from gpuctl.wire import Refusal
+from gpuctl.wire import TRIAL_PREFIX, Refusal
 from gpud.core import endings
 from gpud.host import procfs
 from gpud.server import serve, views
@@ -28,7 +28,7 @@ _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 
 def run(simulate: str | None, command: list[str]) -> int:
     """The command's exit status, or minus the signal that it died of."""
-    folder = Path(tempfile.mkdtemp(prefix="gpud-try-")).absolute()
+    folder = Path(tempfile.mkdtemp(prefix=TRIAL_PREFIX)).absolute()
     options = Options(None, folder / "gpud.sock", folder / "state", simulate, shared=False)
     # The daemon stops when this pipe closes, so even a `kill -9` of this process leaves nothing.
     lifeline, held = os.pipe()

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import driver as fake_driver
-from tests.support.harness import Gpud, need_program
+from tests.support.harness import Gpud, need_cgroups, need_program
 
 settings.register_profile("gpud", deadline=None, suppress_health_check=[HealthCheck.too_slow], database=None)
 settings.load_profile("gpud")
@@ -39,6 +39,14 @@ def gpud(folder):
     print(log[-2000:])
     daemon.close()
     assert "Traceback" not in log
+
+
+@pytest.fixture(params=["tree", "cgroup"])
+def both_ways(request, gpud):
+    """Runs a test twice: with jobs followed by process tree, and with a cgroup for each."""
+    if request.param == "cgroup":
+        need_cgroups()
+        gpud.settings["cgroups"] = True
 
 
 @pytest.fixture(scope="session")

@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 
     from gpuctl.options import Values
 
-# Ctrl-Z stops this process along with the command, which is how the shell learns of it.
-_STOPS = {_signal.SIGSTOP, _signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU}
+_STOPS = {_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU}
 
 
 def run(kind: str, values: Values, words: list[str]) -> NoReturn:
@@ -40,7 +39,7 @@ def run(kind: str, values: Values, words: list[str]) -> NoReturn:
         raise
     assert ticket.job
 
-    passed_on = _signal.valid_signals() - _STOPS
+    passed_on = _signal.valid_signals()
     _signal.pthread_sigmask(_signal.SIG_BLOCK, passed_on)
     variables = job_variables(ticket.job, ticket.key, grant, environment)
     same_link = ticket.link is link and link.is_idle()
@@ -58,18 +57,22 @@ def _await_status(child: forks.Handle, passed_on: set[int]) -> int:
             linux.close_all_but({2, child.orders, child.answers})
             tidy = True
         elif info.si_signo != _signal.SIGCHLD:
-            child.tell({"signal": info.si_signo, "sender": info.si_pid})
+            if info.si_pid != child.pid:
+                child.tell({"signal": info.si_signo, "sender": info.si_pid})
+            elif info.si_signo in _STOPS:
+                _raise(info.si_signo)  # the command has stopped, and this is how the shell learns of it
         else:
             gone = os.waitpid(child.pid, os.WNOHANG)[0]
             if (status := child.status()) is not None:
                 return status
             if gone:
-                return _await_orphan(child.command, passed_on)
+                return _await_orphan(child.command, passed_on - _STOPS)
 
 
 def _await_orphan(pid: int, passed_on: set[int]) -> int:
     """The keeper was killed. The daemon ends the job, whose processes are now children of this one."""
     terminal.say("the process that held this job's lease was killed, so the job is being ended")
+    _signal.pthread_sigmask(_signal.SIG_UNBLOCK, _STOPS)
     try:
         while (result := os.waitpid(pid, os.WNOHANG))[0] == 0:
             if (number := _signal.sigwaitinfo(passed_on).si_signo) != _signal.SIGCHLD:
@@ -79,11 +82,16 @@ def _await_orphan(pid: int, passed_on: set[int]) -> int:
     return os.waitstatus_to_exitcode(result[1])
 
 
+def _raise(number: int) -> None:
+    """Take the default action of a signal that is blocked."""
+    if number != _signal.SIGKILL:
+        _signal.signal(number, _signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.pthread_sigmask(_signal.SIG_UNBLOCK, {number}))
+
+
 def _end_as(status: int) -> NoReturn:
     if status < 0:
         linux.prctl(linux.PR_SET_DUMPABLE, 0)  # a core dump of gpuctl would overwrite the command's
-        if -status != _signal.SIGKILL:
-            _signal.signal(-status, _signal.SIG_DFL)
-        os.kill(os.getpid(), -status)
-        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, {-status})
+        _raise(-status)
     os._exit(status if status >= 0 else 128 - status)

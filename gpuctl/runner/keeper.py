@@ -10,6 +10,7 @@ import time
 
 from gpuctl import smallpack, terminal, wire
 from gpuctl.runner import linux
+from gpuctl.runner.jobcontrol import JobControl
 from gpuctl.runner.reporter import Reporter
 from gpuctl.units import count, readable
 
@@ -24,6 +25,7 @@ SETTLE_SECONDS = 0.25
 SILENCE_SECONDS = 1.0  # how long gpuctl's return waits for a daemon that does not answer
 TIME_LIMIT_STATUS = 124
 HEAD_START = 0.02  # housekeeping waits this long, so that it does not slow the command's start
+_FROM_TERMINAL = (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU)
 
 
 class Keeper:
@@ -31,6 +33,8 @@ class Keeper:
         self._kind, self._front, self._child = kind, front, child
         self._orders, self._answers = orders, answers
         self._buffer = bytearray()
+        self._control = JobControl(front, child)
+        self._unsaid: list[str] = []
         self._front_waits = True
         self._status: int | None = None
         self._exited_at = 0.0
@@ -87,6 +91,7 @@ class Keeper:
         while (order := wire.take(self._buffer, wire.MAX_REQUEST)) is not None:
             self._pass_on(order["signal"], order["sender"])
         self._reap()
+        self._control.look()
         status = self._status
         if status is not None and not self._settled:
             self._settled = self._empty or status < 0 or time.monotonic() >= self._exited_at + SETTLE_SECONDS
@@ -114,7 +119,10 @@ class Keeper:
         for fd in (wakeup, self._orders if self._front_waits else None, reporter.link):
             if fd is not None:
                 poll.register(fd, select.POLLIN)
-        times = [due for due in (self._tidy_at, None if reporter.finished else reporter.due) if due is not None]
+        if self._unsaid:
+            poll.register(2, select.POLLOUT)
+        dues = (self._tidy_at, self._control.due, None if reporter.finished else reporter.due)
+        times = [due for due in dues if due is not None]
         if self._status is not None and not self._settled:
             times.append(self._exited_at + SETTLE_SECONDS)
         elif self._status is not None and self._front_waits and not reporter.heard:
@@ -138,7 +146,9 @@ class Keeper:
         if self._status is not None:
             self._impatient |= number in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT)
             return
-        from_keyboard = not sender and number in (_signal.SIGINT, _signal.SIGQUIT)
+        if number == _signal.SIGCONT:
+            self._control.resuming()
+        from_keyboard = not sender and number in _FROM_TERMINAL
         to_group = from_keyboard or (witnessed is not None and witnessed.si_pid == sender)
         try:
             group = os.getpgid(self._child)
@@ -151,9 +161,17 @@ class Keeper:
 
     def _reap(self) -> None:
         try:
-            while (result := os.waitpid(-1, os.WNOHANG))[0]:
-                if result[0] == self._child and self._status is None:
-                    self._status, self._exited_at = os.waitstatus_to_exitcode(result[1]), time.monotonic()
+            while (result := os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED))[0]:
+                pid, status = result
+                if pid != self._child or self._status is not None:
+                    continue
+                if os.WIFSTOPPED(status):
+                    self._control.stopped(os.WSTOPSIG(status))
+                elif os.WIFCONTINUED(status):
+                    self._control.continued()
+                else:
+                    self._status, self._exited_at = os.waitstatus_to_exitcode(status), time.monotonic()
+                    self._control.exited()
         except ChildProcessError:
             self._empty = True
 
@@ -162,18 +180,21 @@ class Keeper:
             return
         names = ", ".join(f"{readable(name)} (pid {pid})" for pid, name in left[:8]) + ", ..." * (len(left) > 8)
         if self._kind == "shell":
-            terminal.say(f"job {self._job} keeps its GPUs until its background processes end: {names}")
-            terminal.say(f"to end them now, run `gpuctl cancel {self._job}`")
+            self._unsaid.append(f"job {self._job} keeps its GPUs until its background processes end: {names}")
+            self._unsaid.append(f"to end them now, run `gpuctl cancel {self._job}`")
         else:
-            terminal.say(f"ending {count(len(left), 'process')} that the command left behind: {names}")
+            self._unsaid.append(f"ending {count(len(left), 'process')} that the command left behind: {names}")
 
     def _relay(self) -> None:
         reporter = self._reporter
-        while reporter.messages:
-            terminal.say(reporter.messages.pop(0))
+        self._unsaid += reporter.messages
+        reporter.messages.clear()
         if reporter.standing.get("outcome") in ("cancelled", "timeout") and not self._said_why:
             self._said_why = True
-            terminal.say(f"ending job {self._job}: {reporter.standing['reason']}")
+            self._unsaid.append(f"ending job {self._job}: {reporter.standing['reason']}")
+        # A full pipe, or Ctrl-S, must not keep the daemon from hearing that the job has ended.
+        while self._unsaid and (reporter.finished or not sys.stderr or select.select([], [2], [], 0)[1]):
+            terminal.say(self._unsaid.pop(0))
 
     def _release_front(self, *, wake: bool) -> None:
         """Tell gpuctl how to end. If the keeper stays, it lets go of the caller's stderr and folder."""
@@ -190,3 +211,4 @@ class Keeper:
         if wake and sys.stderr:
             os.close(2)
             sys.stderr = None
+            self._unsaid.clear()

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gpuctl.client import Message
 
 FIRST_RETRY, LAST_RETRY = 0.02, 1.0
+KEEP_STATUS_SECONDS = 7 * 86400  # after that, gpud has presumably been removed
 
 
 class Reporter:
@@ -20,6 +21,7 @@ class Reporter:
         """`link` is the connection on which the job was granted, if the daemon's notices still come on it."""
         self._path = path
         self._report: Message = {"job": job, "key": key}
+        self._changed_at = time.monotonic()
         self._unanswered = 0
         self._backoff = FIRST_RETRY
         self.link = link
@@ -36,7 +38,8 @@ class Reporter:
     def update(self, **facts: object) -> None:
         if not facts.items() <= self._report.items():
             self._report.update(facts)
-            self.due, self.failing = time.monotonic(), False
+            self.due = self._changed_at = time.monotonic()
+            self.failing = False
 
     def work(self) -> None:
         """Send the report if it is due, and take in what has arrived."""
@@ -52,7 +55,8 @@ class Reporter:
                 self.link.close()
             self.link, self._unanswered = None, 0
             stranger = not isinstance(refusal, Away) and refusal.code == "unknown"
-            self.finished = self.finished or stranger or client.is_gone_for_good(self._path)
+            stale = self._report.get("empty") and time.monotonic() > self._changed_at + KEEP_STATUS_SECONDS
+            self.finished = self.finished or stranger or stale or client.is_gone_for_good(self._path)
             self._retry()
 
     def _take(self, message: Message) -> None:

@@ -24,7 +24,8 @@ def admit(table: Table, spec: Spec, enclosing: list[Job], now: Now) -> Queued:
     _check_limits(table, spec)
     demand = replace(spec.demand, gpu_ids=_resolve(table, spec.demand))
     _check_feasible(table, demand)
-    return Queued(now.wall, table.state.next_job, replace(spec, demand=demand))
+    inside = tuple({job.id: None for job in enclosing if job.holds})
+    return Queued(now.wall, table.state.next_job, replace(spec, demand=demand, inside=inside))
 
 
 def suits(gpu: Gpu, demand: Demand) -> bool:

@@ -109,49 +109,53 @@ def rebooted(table: Table, boot_id: str, now: Now) -> list[Record]:
 
 
 def release(table: Table, job: Job, indices: set[int], now: Now) -> list[Record]:
-    """Give back the GPUs at `indices`, or all of the job's if none is named."""
+    """Give back those of `indices` that the job still holds, or all of its GPUs if none is named."""
+    if not job.live:
+        return []
+    require_releasable(job, set())
+    if not indices or indices >= set(job.indices):
+        return _ended(table, job, "done", "released", now)
+    uuids = tuple(hold.uuid for hold in job.holds if hold.index in indices)
+    return [Released(now.wall, job.id, uuids)] if uuids else []
+
+
+def require_releasable(job: Job, indices: set[int]) -> None:
     if job.spec.is_contained:
         raise Refusal(
             f"cannot release job {job.id}: its GPUs stay with its command until that ends",
             f"end it with `gpuctl cancel {job.id}`",
         )
-    if not job.live:
-        return []
     if job.state == "queued":
         raise Refusal(f"cannot release job {job.id}: it is still waiting", f"end it with `gpuctl cancel {job.id}`")
-    if strange := indices - set(job.indices):
+    if job.live and (strange := indices - set(job.indices)):
         raise Refusal(
             f"cannot release GPU {commas(sorted(strange))}: job {job.id} holds {commas(job.indices) or 'none'}",
             "see who holds what with `gpuctl ls`",
         )
-    if not indices or indices == set(job.indices):
-        return _ended(table, job, "done", "released", now)
-    return [Released(now.wall, job.id, tuple(hold.uuid for hold in job.holds if hold.index in indices))]
 
 
-def release_held(table: Table, uid: int, pids: tuple[int, ...], indices: set[int], now: Now) -> list[Record]:
-    """Release for a script that names no job. `pids` are the script's processes, nearest first."""
-    held: dict[int, Job] = {}
+def held(table: Table, uid: int, pids: tuple[int, ...], indices: set[int]) -> list[Job]:
+    """The leases that a `release` with no job id means. `pids` are the script's processes, nearest first."""
+    found: dict[int, Job] = {}
     for pid in pids:
         for job in table.state.running.values():
             if (job.spec.kind, job.spec.uid) == ("request", uid) and any(p.pid == pid for p in job.spec.script):
-                held[job.id] = job
-        if held and not indices:
+                found[job.id] = job
+        if found and not indices:
             break  # each of several background functions means its own lease
 
     by_job = "see your leases with `gpuctl ls --mine`, and name one with `gpuctl release --job ID`"
     if indices:
-        if strange := indices - {index for job in held.values() for index in job.indices}:
+        if strange := indices - {index for job in found.values() for index in job.indices}:
             what = f"GPU {commas(sorted(strange))}"
             raise Refusal(f"cannot release {what}: this script does not hold it", by_job)
-        parts = [(job, indices & set(job.indices)) for job in held.values()]
-        return [record for job, part in parts if part for record in release(table, job, part, now)]
-    if not held:
-        raise Refusal("cannot release: this script holds no lease", by_job)
-    if len(held) > 1:
-        leases = ", ".join(f"job {job.id} (GPU {commas(job.indices) or 'none'})" for job in held.values())
+        return [job for job in found.values() if indices & set(job.indices)]
+    if not found:
+        raise Refusal("cannot release: this script holds no lease", f"in a subshell, name the GPUs; or {by_job}")
+    if len(found) > 1:
+        leases = ", ".join(f"job {job.id} (GPU {commas(job.indices) or 'none'})" for job in found.values())
         raise Refusal(
             f"cannot tell which lease to release: this script holds {leases}",
             "name the GPUs, as in `gpuctl release $GPUS`, or use --job ID",
         )
-    return release(table, next(iter(held.values())), set(), now)
+    return list(found.values())

@@ -41,6 +41,8 @@ def _reason(table: Table, turn: Turn, conditions: dict[Gpu, Condition]) -> str:
         return f"grants are paused: {table.paused}"
     if job.id in table.offers or turn.starts:
         return STARTING
+    if (suitable := sum(suits(gpu, demand) for gpu in conditions)) < demand.gpus:
+        return f"it cannot start unless an admin adds GPUs: those that suit it are down to {suitable}"
 
     holders: dict[str, None] = {}
     others = []
@@ -48,7 +50,7 @@ def _reason(table: Table, turn: Turn, conditions: dict[Gpu, Condition]) -> str:
         if not suits(gpu, demand) or gpu in turn.free:
             continue
         if current.state == "leased" and (holder := table.state.owners.get(gpu.uuid) or table.offered(gpu.uuid)):
-            holders[holder.label] = None
+            holders[holder.label + " (its own script)" * (holder.id in job.spec.inside)] = None
         elif awaits_reading(table, gpu.uuid):
             others.append(f"GPU {gpu.index} is being handed on")
         elif current.state != "free":

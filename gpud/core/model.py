@@ -99,6 +99,7 @@ class Spec:
     command: tuple[bytes, ...] = ()
     cwd: bytes | None = None
     name: str | None = None
+    inside: tuple[int, ...] = ()  # the jobs whose GPUs the caller's script held when it asked
 
     @property
     def is_contained(self) -> bool:

@@ -2,6 +2,7 @@
 
 A waiter that does not fit yet keeps the free GPUs that suit it, so small jobs cannot starve a large one.
 It keeps none while it depends on a GPU that no job's end will free (busy, stuck, drained or faulty).
+A script that holds GPUs and asks for more may take kept ones, or it and their keeper could wait for each other.
 """
 
 from collections.abc import Iterator
@@ -48,15 +49,20 @@ def turns(table: Table) -> Iterator[Turn]:
     coming = [gpu for gpu, state in states if state == "leased" or _is_emptying(table, gpu, state)]
     coming = [gpu for gpu in coming if gpu.uuid not in table.state.drains]
     kept: dict[str, Job] = {}
+    taken: set[str] = set()  # kept by those who start now
     for job in table.state.queue.values():
         demand = job.spec.demand
         usable = [gpu for gpu in free if suits(gpu, demand) and has_room(table, gpu, demand)]
         turn = Turn(job, [gpu for gpu in usable if gpu.uuid not in kept], kept)
+        if not turn.starts and any(id in table.state.running for id in job.spec.inside):
+            turn = Turn(job, [gpu for gpu in usable if gpu.uuid not in taken], kept)
         yield turn
         if not turn.free or job.id in table.offers or job.id in table.absent:
             continue
         if len(usable) + sum(suits(gpu, demand) for gpu in coming) >= demand.gpus:
-            kept = kept | {gpu.uuid: job for gpu in turn.free[: demand.gpus]}
+            wanted = {gpu.uuid: job for gpu in turn.free[: demand.gpus]}
+            kept = kept | wanted
+            taken.update(wanted if turn.starts else ())
 
 
 def _is_emptying(table: Table, gpu: Gpu, state: str) -> bool:

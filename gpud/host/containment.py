@@ -75,13 +75,13 @@ class Containment:
         """A scope lasts while it holds a process. The anchor is one that ends when the daemon does."""
         if self._unit is None:
             self.base.path.mkdir(exist_ok=True)
-            return None
+            return
         if self._anchor and self._anchor.poll() is None:
-            return None
+            return
         if self.base.is_populated():
             with suppress(OSError):
                 self._start_anchor(["cat"])
-                return None
+                return
         options = ["--quiet", "--scope", "--collect", f"--unit={self._unit}", f"--slice={SLICE}"]
         properties = ["--property=Delegate=yes", "--property=TasksMax=infinity", "--description=GPU jobs"]
         command = ["systemd-run", *options, *properties, "cat"]

@@ -64,6 +64,12 @@ def lineage(pid: int) -> tuple[Process, ...]:
     return tuple(found)
 
 
+def children(process: Process) -> list[int]:
+    """Those of its first thread, dead or alive."""
+    pids = [int(word) for word in (read(process.pid, f"task/{process.pid}/children") or b"").split()]
+    return pids if (entry := stat(process.pid)) and entry.process == process else []
+
+
 def everything() -> list[Stat]:
     return [entry for name in os.listdir("/proc") if name.isdigit() and (entry := stat(int(name)))]
 

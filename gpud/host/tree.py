@@ -2,7 +2,7 @@
 
 Descent serves where there is no cgroup, and for a process that has left it. The job's keeper adopts every
 orphan, so all of them are below it, `setsid` or not. If the keeper is killed, gpuctl adopts them. Only if
-both are gone, or for what `exec` started, does the mark in their environment have to serve.
+both are gone, or for what `exec` started, do the last look and the mark in their environment have to serve.
 """
 
 import asyncio
@@ -25,19 +25,22 @@ class Tree:
         self._job, self._keeper = job, job.lease.holders[0]
         self._cgroup = Cgroup(job.lease.cgroup) if job.lease.cgroup else None
         self._known: set[Process] = set()
+        self._seen: set[Process] = set()  # while the job ran
+
+    async def remember(self) -> None:
+        self._seen = await in_thread(lambda: _below({self._keeper, *self._seen}) - {self._keeper})
 
     async def _scan(self) -> set[Process]:
         def find() -> set[Process]:
-            return _descendants(self._job, self._known) | (self._cgroup.members() if self._cgroup else set())
+            members = self._cgroup.members() if self._cgroup else set()
+            return _descendants(self._job, self._known | self._seen) | members
 
         self._known = await in_thread(find)
         return self._known
 
     def _adopted(self) -> list[int]:
         """The keeper's children, dead or alive. Unlike a scan, this is one quick look."""
-        pid = self._keeper.pid
-        children = [int(word) for word in (procfs.read(pid, f"task/{pid}/children") or b"").split()]
-        return children if (entry := procfs.stat(pid)) and entry.process == self._keeper else []
+        return procfs.children(self._keeper)
 
     async def terminate(self) -> None:
         for process in await self._scan():
@@ -64,6 +67,17 @@ class Tree:
             await pidfd.deaths(islice(self._known, MAX_WATCHED), timeout)
         else:
             await asyncio.sleep(LOOK_AGAIN)
+
+
+def _below(roots: set[Process]) -> set[Process]:
+    """Those of `roots` that live, and their descendants. It is cheaper than a scan, and may miss a new one."""
+    found, waiting = set(), list(filter(pidfd.alive, roots))
+    while waiting:
+        if (process := waiting.pop()) not in found:
+            found.add(process)
+            entries = filter(None, map(procfs.stat, procfs.children(process)))
+            waiting += [entry.process for entry in entries if entry.parent == process.pid]
+    return found
 
 
 def _all_dead(pids: list[int]) -> bool:

@@ -89,6 +89,7 @@ class Daemon:
         await self._enforcer.configure(self._parts.settings)
         self._listen(listening)
         self._spawn(self._tick())
+        self._spawn(self._supervisor.keep_track(lambda: self._parts.settings.poll))
         self._show_status()
         self._systemd.notify("READY=1")
 

@@ -20,14 +20,20 @@ from gpud.settings import SYSTEM_STATE, Settings
 log = logging.getLogger(__name__)
 
 
+def _suffix(state_dir: Path) -> str:
+    """A second daemon, as in a test, has names of its own, and so leaves the first one's things alone."""
+    return "" if state_dir == SYSTEM_STATE else f"{zlib.crc32(bytes(state_dir)):08x}"
+
+
+def containment_for(state_dir: Path) -> Containment:
+    return Containment(f"gpud-jobs-{_suffix(state_dir)}".rstrip("-"), scope=os.path.isdir("/run/systemd/system"))
+
+
 class Enforcer:
     def __init__(self, table: Table, settings: Settings, state_dir: Path, shared: bool) -> None:
         self._table, self.settings = table, settings
-        # A second daemon, as in a test, has names of its own, and so leaves the first one's things alone.
-        suffix = "" if state_dir == SYSTEM_STATE else f"{zlib.crc32(bytes(state_dir)):08x}"
         self._obstacle = containment.obstacle() if shared or os.geteuid() else "this is a private daemon"
-        self._containment = Containment(f"gpud-jobs-{suffix}".rstrip("-"), scope=os.path.isdir("/run/systemd/system"))
-        self._lock = Lock(suffix)
+        self._containment, self._lock = containment_for(state_dir), Lock(_suffix(state_dir))
         self._last = Placement(None)  # how the last attempt went
         self._lock_problem: str | None = None
         self._cgroups: set[str] = set()  # that exist, as far as is known

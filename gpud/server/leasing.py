@@ -148,20 +148,32 @@ async def report(call: Call, request: requests.Report) -> Message:
     return parts.audience.standing(job)
 
 
-async def release(call: Call, request: requests.Release) -> Message:
-    ledger, table, indices = call.parts.ledger, call.parts.table, set(request.gpus)
+async def held(call: Call, request: requests.Held) -> Message:
+    """What a `gpuctl release` means, as arguments for the verb `release`."""
+    indices = set(request.gpus)
     if request.job is None:
-        ledger.record(endings.release_held(table, call.uid, request.script[:256], indices, procfs.now()))
+        jobs = endings.held(call.parts.table, call.uid, request.script[:256], indices)
     else:
-        job = ledger.job(request.job)
-        if job.spec.uid != call.uid:
-            raise Refusal(
-                f"cannot release job {job.id}: it belongs to {job.spec.user}",
-                f"ask them; an admin can end it with `gpuctl cancel --force {job.id}`",
-                "denied",
-            )
-        ledger.record(endings.release(table, job, indices, procfs.now()))
+        jobs = [_own_lease(call, request.job)]
+        endings.require_releasable(jobs[0], indices)
+    return {"leases": [{"job": job.id, "gpus": sorted(indices & set(job.indices))} for job in jobs]}
+
+
+async def release(call: Call, request: requests.Release) -> Message:
+    table = call.parts.table
+    call.parts.ledger.record(endings.release(table, _own_lease(call, request.job), set(request.gpus), procfs.now()))
     return {"kept": table.unwritable is None}
+
+
+def _own_lease(call: Call, id: int) -> Job:
+    job = call.parts.ledger.job(id)
+    if job.spec.uid != call.uid:
+        raise Refusal(
+            f"cannot release job {job.id}: it belongs to {job.spec.user}",
+            f"ask them; an admin can end it with `gpuctl cancel --force {job.id}`",
+            "denied",
+        )
+    return job
 
 
 async def cancel(call: Call, request: requests.Cancel) -> Message:

@@ -23,7 +23,6 @@ class Listener:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock_path = path.with_name(path.name + ".lock")
-        self._bound = False
         try:
             self._claim()
         except OSError as error:
@@ -73,13 +72,11 @@ class Listener:
             draft.replace(self.path)
         except OSError as error:
             raise self._cannot(error) from None
-        self._bound = True
         return listening
 
     def close(self) -> None:
+        """The socket's file stays. It tells a new gpuctl that a daemon may be restarting, and is worth a wait."""
         with suppress(OSError):
-            if self._bound:
-                self.path.unlink()
             self._lock_path.unlink()
 
 

@@ -45,6 +45,12 @@ class Report:
 
 @dataclass(frozen=True)
 class Release:
+    job: int
+    gpus: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Held:
     job: int | None = None
     gpus: tuple[int, ...] = ()
     script: tuple[int, ...] = ()

@@ -17,6 +17,7 @@ from gpud.server.ledger import Ledger
 # How long a keeper gets to bring in the exit status. After a restart it has first to reconnect.
 KEEPER_PATIENCE = 5.0
 RESCAN_SECONDS = 1.0
+WAKE_AFTER = 0.1  # by then a keeper that is not stopped has reported
 
 
 class _Duty(Protocol):
@@ -28,6 +29,7 @@ class Supervisor:
         self._ledger, self._table, self._spawn = ledger, ledger.table, spawn
         self._duties: dict[int, list[_Duty]] = {}
         self._stopping: set[int] = set()
+        self._trees: dict[int, Tree] = {}
         ledger.listeners.append(self._on_record)
 
     def resume(self) -> None:
@@ -47,6 +49,7 @@ class Supervisor:
             duty.cancel()
         if not job.live:
             self._stopping.discard(job.id)
+            self._trees.pop(job.id, None)
             return
         # After the reply has gone out: a death is seen just as well by a watch that begins later.
         self._duties[job.id] = [asyncio.get_running_loop().call_soon(self._watch, job)]
@@ -58,9 +61,31 @@ class Supervisor:
                 duties.append(pidfd.Watch(group, partial(self._decide, endings.waiter_gone, job)))
             return
         duties.append(pidfd.Watch(job.lease.holders, partial(self._decide, endings.holders_gone, job)))
+        if job.lease.command:
+            wake = partial(pidfd.send, job.lease.holders[0], signal.SIGCONT)
+            duties.append(pidfd.Watch([job.lease.command], partial(self._later, job, WAKE_AFTER, wake)))
         if job.lease.deadline is not None:
-            left = job.lease.deadline - procfs.now().uptime
-            duties.append(asyncio.get_running_loop().call_later(left, self._decide, endings.time_up, job))
+            self._later(job, job.lease.deadline - procfs.now().uptime, partial(self._time_up, job))
+
+    def _later(self, job: Job, seconds: float, action: Callable[[], None]) -> None:
+        self._duties[job.id].append(asyncio.get_running_loop().call_later(seconds, action))
+
+    def _time_up(self, job: Job) -> None:
+        """A command that ended while no daemon ran has not been cut short, and its keeper is about to say so."""
+        assert job.lease
+        unreported = job.lease.command and not job.exited and not pidfd.alive(job.lease.command)
+        self._later(job, KEEPER_PATIENCE if unreported else 0, partial(self._decide, endings.time_up, job))
+
+    def _tree(self, job: Job) -> Tree:
+        return self._trees.setdefault(job.id, Tree(job))
+
+    async def keep_track(self, period: Callable[[], float]) -> None:
+        """Without a cgroup, a `kill -9` of a job's whole process group leaves no trace of what had left the group."""
+        while True:
+            for job in list(self._table.state.running.values()):
+                if job.state == "running" and job.lease and job.lease.command and not job.lease.cgroup:
+                    await self._tree(job).remember()
+            await asyncio.sleep(period())
 
     def _decide(self, decision: Callable[[Table, Job, Now], list[Record]], job: Job) -> None:
         self._ledger.record(decision(self._table, job, procfs.now()))
@@ -73,8 +98,8 @@ class Supervisor:
     async def _stop(self, job: Job) -> None:
         """SIGTERM, the grace period, then SIGKILL, until no process is left."""
         assert job.lease
-        keeper, processes = job.lease.holders[0], Tree(job)
-        pidfd.send(keeper, signal.SIGCONT)
+        keeper, processes = job.lease.holders[0], self._tree(job)
+        pidfd.send(keeper if pidfd.alive(keeper) else job.spec.client, signal.SIGCONT)
         # Once only. What the handlers start, such as a copy of a checkpoint, may finish.
         await processes.terminate()
         while not await processes.is_empty():

@@ -34,6 +34,7 @@ VERBS = {
     "take": Verb(Access.ACT, requests.Take, leasing.take),
     "withdraw": Verb(Access.ACT, requests.Withdraw, leasing.withdraw),
     "report": Verb(Access.ACT, requests.Report, leasing.report),
+    "held": Verb(Access.ACT, requests.Held, leasing.held),
     "release": Verb(Access.ACT, requests.Release, leasing.release),
     "cancel": Verb(Access.ACT, requests.Cancel, leasing.cancel),
     "join": Verb(Access.ACT, requests.Join, joining.join),

@@ -143,7 +143,8 @@ def test_garbled_requests_never_fault(gpud):
         {"verb": "take", "job": 2, "key": "k", "keeper": 1, "command": 1},
         {"verb": "report", "job": 2, "key": "k", "exit_code": 1, "empty": True},
         {"verb": "events", "since": 1.5, "tail": 3, "after": 1, "user": "x"},
-        {"verb": "release", "gpus": [1], "script": [os.getpid()]},
+        {"verb": "held", "gpus": [1], "script": [os.getpid()]},
+        {"verb": "release", "job": 1, "gpus": [1]},
         {"verb": "ls", "limit": 3, "after": 1},
     ]
     for _ in range(1500):

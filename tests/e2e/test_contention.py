@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.harness import until
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 CLIENTS = 50
 # Making a folder is atomic, so a second job on the same GPU would fail here. The job appears to the driver
 # only late, as one that first imports its framework does.

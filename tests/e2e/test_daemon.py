@@ -66,7 +66,7 @@ def test_a_socket_with_a_long_path(gpud):
     until(socket.exists)
     assert gpud.ok("run", "echo", "hi", env=gpud.env | {"GPUD_SOCKET": str(socket)}) == "hi\n"
     daemon.terminate()
-    assert (daemon.wait(), list(socket.parent.iterdir())) == (0, [])
+    assert (daemon.wait(), list(socket.parent.iterdir())) == (0, [socket])
 
 
 def test_settings_are_reloaded_and_bad_ones_change_nothing(gpud):
@@ -80,6 +80,16 @@ def test_settings_are_reloaded_and_bad_ones_change_nothing(gpud):
     until(lambda: "the old settings stay" in gpud.ok("events"))
     finish(held)
     assert gpud.ok("ls", "--free") == "0\n"
+
+
+def test_a_waiter_is_told_when_new_settings_leave_too_few_gpus(gpud):
+    held = gpud.start(2).hold()
+    waiter = gpud.queue("-n", "2", "true")
+    gpud.reload(gpus=[0])
+    assert "cannot start unless an admin adds GPUs" in line_from(waiter.stderr)
+    gpud.reload(gpus=[0, 1])
+    finish(held)
+    assert waiter.wait() == 0
 
 
 def test_readiness_status_and_watchdog(gpud):

@@ -19,6 +19,8 @@ from tests.support.harness import (
     until,
 )
 
+pytestmark = pytest.mark.usefixtures("both_ways")
+
 # A daemon of the job's: another session, no parent, and deaf to SIGTERM, which it only notes.
 STUBBORN = (
     "(setsid {env} sh -c 'trap \"echo >> termed\" TERM; echo $$ > stray; while :; do sleep 0.05; done' >&- 2>&- &)"
@@ -168,3 +170,31 @@ def test_a_stopped_waiter_is_passed_over_and_keeps_its_place(gpud):
     finish(passing)
     assert (stopped.wait(), last.wait()) == (0, 0)
     assert (gpud.folder / "order").read_text() == "stopped\nlast\n"
+
+
+def test_a_stray_with_no_environment_is_found_after_its_whole_group_is_killed(gpud):
+    held = gpud.start(1, poll="20ms").hold("--grace", "0", script=STUBBORN.format(env="env -i PATH=$PATH"))
+    stray = pid_in(gpud.folder / "stray")
+    try:
+        # Many polls pass during this.
+        assert gpud.ctl("run", "--max-wait", "0.5s", "true").returncode == 75
+        waiter = gpud.queue("sh", "-c", IS_STRAY_GONE)
+        os.killpg(held.pid, signal.SIGKILL)
+        assert waiter.communicate()[0] == "gone\n"
+    finally:
+        if alive(stray):
+            os.kill(stray, signal.SIGKILL)
+
+
+def test_killing_the_command_of_a_stopped_job_frees_its_gpu(gpud):
+    held = gpud.start(1).hold()
+    os.killpg(held.pid, signal.SIGSTOP)
+    os.kill(gpud.job(1)["pid"], signal.SIGKILL)
+    assert gpud.await_state(1, "failed")["signal"] == signal.SIGKILL
+
+
+def test_a_full_stderr_does_not_keep_the_gpu(gpud):
+    script = "cat /dev/zero >&2 & until grep -q ') S' /proc/$!/stat; do :; done; exit 3"
+    job = gpud.start(1).spawn("run", "sh", "-c", script)
+    assert gpud.await_state(1, "failed")["exit_code"] == 3
+    assert "that the command left behind: cat" in job.communicate()[1]

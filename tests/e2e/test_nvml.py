@@ -67,9 +67,8 @@ def test_an_unleased_process_makes_the_gpu_busy(gpud, make_driver, kinds):
     assert gpud.ok("run", "printenv", "GPUD_GPUS") == "1\n"
     gpu = gpud.listing()["gpus"][0]
     assert gpu["state"] == "busy"
-    assert gpu["processes"] == [
-        {"pid": stranger.pid, "user": ME, "name": "sleep", "kind": "compute", "memory": 17 * GIB, "job": None}
-    ]
+    who = {"pid": stranger.pid, "user": ME, "name": "sleep", "container": None}
+    assert gpu["processes"] == [{**who, "kind": "compute", "memory": 17 * GIB, "job": None}]
     assert f"{ME}, pid {stranger.pid}, 17G, no lease" in gpud.ok("ls")
     assert gpud.ok("ls", "--free") == "1\n"
 

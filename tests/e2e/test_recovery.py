@@ -2,10 +2,13 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
+import time
 import uuid
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +30,7 @@ def journal(gpud, *options):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.usefixtures("both_ways")
 def test_running_and_waiting_jobs_come_through_a_restart(gpud, number):
     held = gpud.start(1).hold()
     waiters = [gpud.queue("sh", "-c", f"echo {n} >> order") for n in range(4)]
@@ -48,6 +52,7 @@ def test_run_returns_while_the_daemon_is_away_and_its_status_is_kept(gpud, numbe
     assert (job["exit_code"], job["reason"]) == (3, "exit status 3")
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_deaths_while_the_daemon_is_away_are_settled_at_its_return(gpud):
     held = gpud.start(1).hold()
     waiter, command = gpud.queue("true"), gpud.job(1)["pid"]
@@ -59,6 +64,7 @@ def test_deaths_while_the_daemon_is_away_are_settled_at_its_return(gpud):
     assert not alive(command)
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_an_ending_and_a_time_limit_are_carried_on_after_a_restart(gpud):
     gpud.start(2)
     deaf, limited = gpud.hold("--grace", "2s", script="trap '' TERM"), gpud.hold("--time", "2s")
@@ -66,6 +72,36 @@ def test_an_ending_and_a_time_limit_are_carried_on_after_a_restart(gpud):
     gpud.kill()
     gpud.start()
     assert (deaf.wait(), limited.wait()) == (-signal.SIGKILL, 124)
+
+
+def test_a_job_that_ended_in_time_while_the_daemon_was_away_did_not_time_out(gpud):
+    held = gpud.start(1).hold("--time", "1s")
+    limit = gpud.job(1)["started"] + 1
+    gpud.kill()
+    finish(held)
+    until(lambda: time.time() > limit)
+    assert gpud.start().await_state(1, "done")["exit_code"] == 0
+
+
+def test_jobs_come_through_the_removal_of_the_sockets_folder(gpud):
+    gpud.socket = gpud.folder / "run/sock"
+    gpud.env["GPUD_SOCKET"] = str(gpud.socket)
+    held = gpud.start(1).hold()
+    waiter = gpud.queue("true")
+    gpud.stop()
+    shutil.rmtree(gpud.socket.parent)
+    finish(held, 3)
+    assert "gpud is away" in line_from(waiter.stderr)
+    assert gpud.start().await_state(1, "failed")["exit_code"] == 3
+    assert waiter.wait() == 0
+
+
+def test_a_command_typed_during_a_restart_waits_for_it(gpud):
+    gpud.start(1).stop()
+    early = gpud.spawn("run", "true")
+    until(lambda: "nanosleep" in Path(f"/proc/{early.pid}/wchan").read_text() or early.poll() is not None)
+    gpud.start()
+    assert early.wait() == 0
 
 
 def test_max_wait_holds_while_the_daemon_is_away(gpud):

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from tests.support.harness import GPUCTL, assert_refused, finish, line_from, need_program, until
+from tests.support.harness import GPUCTL, assert_refused, finish, line_from, need_program
+from tests.support.relay import Relay
 
 FORMS = [
     "G=$(gpuctl request)",
@@ -180,21 +181,76 @@ def test_a_request_that_gives_up_holds_nothing(gpud):
     assert gpud.states() == ["free"]
 
 
-def test_an_interrupt_during_the_grant_gives_the_gpus_back(gpud):
-    held, holder = gpud.start(1).hold(), gpud.popen(["sleep", "600"])
-    waiter = gpud.spawn("request", "--pid", holder.pid)
-    line_from(waiter.stderr)
-    os.kill(waiter.pid, signal.SIGSTOP)
-    finish(held)
-    until(lambda: gpud.listing()["gpus"][0]["jobs"] == [2], "the offer")
-    gpud.daemon.send_signal(signal.SIGSTOP)
-    os.kill(waiter.pid, signal.SIGCONT)
-    with open(f"/proc/{waiter.pid}/status") as status:
-        until(lambda: status.seek(0) or "SigBlk:\t0000000000000000" not in status.read(), "its answer")
-    os.kill(waiter.pid, signal.SIGINT)
-    gpud.daemon.send_signal(signal.SIGCONT)
-    assert (waiter.communicate()[0], waiter.returncode) == ("", -signal.SIGINT)
-    gpud.await_gpus("free")
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("restart", [False, True])
+def test_an_interrupt_during_the_grant_gives_the_gpus_back(gpud, number, restart):
+    holder = gpud.start(1).popen(["sleep", "600"])
+    with Relay(gpud, loses="take") as relay:
+        waiter = gpud.spawn("request", "--pid", holder.pid, env=relay.env)
+        gpud.await_state(1, "running")
+        if restart:
+            gpud.kill()
+        os.killpg(waiter.pid, number)
+        assert (waiter.communicate()[0], waiter.returncode) == ("", -number)
+        if restart:
+            gpud.start()
+        gpud.await_state(1, "cancelled")
+
+
+@pytest.mark.parametrize("gpus", ["", "$B"])
+def test_a_release_whose_reply_is_lost_gives_back_no_second_lease(gpud, gpus):
+    text = f"""
+    A=$(gpuctl request)
+    work() {{ B=$(gpuctl request); gpuctl release {gpus}; echo $?; read go < fifo; }}
+    work &
+    wait
+    """
+    os.mkfifo(gpud.folder / "fifo")
+    with Relay(gpud.start(2), loses="release", hang_up=True) as relay:
+        running = gpud.popen([script(gpud, "bash", text)], env=relay.env)
+        assert line_from(running.stdout) == "0"
+        assert relay.lost
+    assert [gpud.job(id)["state"] for id in (1, 2)] == ["running", "done"]
+
+
+@pytest.mark.parametrize("shell", ["bash", "dash"])
+def test_a_background_function_cannot_release_its_callers_lease_by_mistake(gpud, shell):
+    text = """
+    G=$(gpuctl request)
+    work() { gpuctl release; echo $?; }
+    work &
+    wait
+    said=$(gpuctl release 2>&1; echo $?)
+    echo $said
+    """
+    assert gpud.start(1).run([script(gpud, shell, text)]).stdout == "1\n0\n"
+
+
+def test_a_script_that_asks_again_does_not_deadlock_with_a_big_waiter(gpud):
+    running = start(gpud.start(2), "bash", "gpuctl request; read go; gpuctl request; gpuctl request --max-wait 0")
+    line_from(running.stdout)
+    big = gpud.queue("-n", 2, "true")
+    output, said = running.communicate("\n")
+    assert (output, said.count("(its own script)"), big.wait()) == ("1\n", 2, 0)
+
+
+def test_a_script_may_wait_for_a_gpu_that_it_hands_to_the_background(gpud):
+    text = "for i in 1 2 3; do G=$(gpuctl request); { sleep 0.2; echo $G; gpuctl release $G; } & done; wait"
+    assert gpud.start(1).run([script(gpud, "bash", text)]).stdout == "0\n" * 3
+
+
+def test_an_orphan_has_nobody_to_hold_its_lease(gpud):
+    os.mkfifo(gpud.folder / "fifo")
+    orphan = gpud.start(1).popen(["sh", "-c", "(read go < fifo; exec gpuctl request) &"])
+    orphan.wait()
+    (gpud.folder / "fifo").write_text("\n")
+    assert "cannot tell which process should hold" in orphan.communicate()[1]
+    assert gpud.job(1) is None
+
+
+def test_a_request_with_no_stdout_is_refused(gpud):
+    assert_refused(gpud.start(1).run(["sh", "-c", "gpuctl request >&-; exit $?"]), 1, "stdout is closed")
+    assert gpud.job(1) is None
 
 
 def test_numbers_that_nobody_reads_are_given_back(gpud):

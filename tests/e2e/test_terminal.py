@@ -11,6 +11,7 @@ import pytest
 from tests.support.harness import PATIENCE, alive, finish, need_program, pid_in, process_state, until
 
 PROMPT = "prompt> "
+OWN_GROUP = "import os, sys; os.setpgrp(); os.execvp(sys.argv[1], sys.argv[1:])"
 
 
 @pytest.fixture
@@ -90,6 +91,73 @@ def test_ctrl_z_and_fg(gpud, bash):
     bash.sendline("9")
     bash.expect_exact(PROMPT)
     assert status(bash) == 9
+
+
+@pytest.mark.parametrize("wrapper", ["timeout 1h", f"{sys.executable} -c '{OWN_GROUP}'"], ids=["timeout", "setpgrp"])
+def test_a_command_in_a_group_of_its_own_has_the_terminal(gpud, bash, wrapper):
+    bash.sendline(f"gpuctl run {wrapper} sh -c 'echo $$ > pid; read x; echo got$x; read x; exit $x'")
+    pid = pid_in(gpud.folder / "pid")
+    bash.sendline("41")
+    bash.expect_exact("got41")
+    bash.sendcontrol("z")
+    bash.expect_exact("Stopped")
+    assert status(bash) == 128 + signal.SIGTSTP
+    until(lambda: process_state(pid) == "T")
+    bash.sendline("fg")
+    until(lambda: process_state(pid) != "T")
+    bash.sendline("9")
+    assert status(bash) == 9
+
+
+def test_ctrl_z_and_ctrl_c_reach_a_command_in_a_group_of_its_own(gpud, bash):
+    bash.sendline("gpuctl run timeout 1h sh -c 'echo $$ > pid; exec sleep 600' | cat")
+    pid = pid_in(gpud.folder / "pid")
+    bash.sendcontrol("z")
+    bash.expect_exact("Stopped")
+    until(lambda: process_state(pid) == "T")
+    bash.sendline("fg")
+    until(lambda: process_state(pid) != "T")
+    bash.sendintr()
+    gpud.await_state(1, "failed")
+
+
+@pytest.mark.parametrize("name", ["STOP", "TSTP"])
+def test_a_command_that_stops_itself_gives_the_prompt_back(bash, name):
+    bash.sendline(f"gpuctl run sh -c 'kill -{name} $$; exit 4'")
+    bash.expect_exact("Stopped")
+    assert status(bash) == 128 + signal.Signals[f"SIG{name}"]
+    bash.sendline("fg")
+    assert status(bash) == 4
+
+
+def test_a_command_that_ignores_ctrl_z_keeps_the_terminal(gpud, bash):
+    bash.sendline("gpuctl run sh -c 'trap \"\" TSTP; echo $$ > pid; read x; exit $x'")
+    pid_in(gpud.folder / "pid")
+    bash.sendcontrol("z")
+    bash.expect_exact("^Z")
+    bash.sendline("9")
+    assert status(bash) == 9
+
+
+def test_gpuctl_goes_on_when_someone_else_continues_its_command(gpud):
+    held = gpud.start(1).hold()
+    for number, stopped in ((signal.SIGSTOP, True), (signal.SIGCONT, False), (signal.SIGSTOP, True)):
+        os.kill(gpud.job(1)["pid"], number)
+        until(lambda stopped=stopped: (process_state(held.pid) == "T") == stopped)
+    os.kill(gpud.job(1)["pid"], signal.SIGKILL)
+    assert held.wait() == -signal.SIGKILL
+
+
+def test_a_suspended_shell_gets_the_terminal_back(bash):
+    bash.sendline("PS1=in$((6*7))'> ' gpuctl run bash --norc")
+    bash.expect_exact("in42> ")
+    bash.sendline("suspend")
+    bash.expect_exact("Stopped")
+    bash.expect_exact(PROMPT)
+    bash.sendline("fg")
+    bash.expect_exact("in42> ")
+    bash.sendline("exit 5")
+    assert status(bash) == 5
 
 
 def test_a_stopped_job_can_be_cancelled(gpud, bash):

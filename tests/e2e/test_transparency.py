@@ -209,3 +209,8 @@ def test_commands_that_cannot_run(gpud):
     assert_refused(gpud.ctl("run", "/"), 126)
     assert_refused(gpud.ctl("run", "-n0", "./crlf"), 127, "#! line")
     assert_refused(gpud.ctl("run", "-n0", "./junk"), 126, "Exec format error")
+
+
+def test_the_commands_pythonpath_does_not_disturb_gpuctl(gpud):
+    (gpud.folder / "select.py").write_text("raise SystemExit('the project has a select.py of its own')\n")
+    assert gpud.start(1).ok("run", "printenv", "PYTHONPATH", env=gpud.env | {"PYTHONPATH": "."}) == ".\n"

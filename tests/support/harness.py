@@ -15,6 +15,9 @@ from pathlib import Path
 import msgpack
 import pytest
 
+from gpud.host import containment
+from gpud.server.enforcer import containment_for
+
 BIN = Path(sys.executable).parent
 GPUCTL, GPUD = str(BIN / "gpuctl"), str(BIN / "gpud")
 PATIENCE = 60
@@ -28,6 +31,10 @@ def need(condition, what):
 
 def need_root():
     need(os.geteuid() == 0, "root")
+
+
+def need_cgroups():
+    need(not containment.obstacle(), "root and cgroup v2")
 
 
 def need_program(name):
@@ -139,7 +146,7 @@ class Gpud:
         self.daemon_env = {}
         self.prefix = []
         self.simulate = None
-        self.settings = {}
+        self.settings = {"cgroups": False}
         self.daemon = None
         self._children = []
 
@@ -252,6 +259,14 @@ class Gpud:
             for pipe in filter(None, (child.stdin, child.stdout, child.stderr)):
                 with suppress(BrokenPipeError):
                     pipe.close()
+        if self.cgroups.path.exists():
+            self.cgroups.kill()
+            until(self.cgroups.remove, "the test's cgroups to empty")
+
+    @property
+    def cgroups(self):
+        """The cgroup in which this daemon makes its jobs'."""
+        return containment_for(self.state.resolve()).base
 
 
 def finish(held, status=0):
