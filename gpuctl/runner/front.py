@@ -7,7 +7,6 @@ import os
 
 from gpuctl import terminal
 from gpuctl.runner import command, forks, linux
-from gpuctl.runner.keeper import HEAD_START
 from gpuctl.runner.variables import job_variables
 from gpuctl.waiting import Ticket
 from gpuctl.wire import Refusal
@@ -52,11 +51,9 @@ def _await_status(child: forks.Handle, passed_on: set[int]) -> int:
     """Pass on signals until the command has ended. The result is its status, or minus its signal."""
     tidy = False
     while True:
-        info = _signal.sigwaitinfo(passed_on) if tidy else _signal.sigtimedwait(passed_on, HEAD_START)
-        if info is None:
-            linux.close_all_but({2, child.orders, child.answers})
-            tidy = True
-        elif info.si_signo != _signal.SIGCHLD:
+        # Not sigtimedwait: when a stop outlasts its time-out, Python returns a signal that never came.
+        info = _signal.sigwaitinfo(passed_on)
+        if info.si_signo != _signal.SIGCHLD:
             if info.si_pid != child.pid:
                 child.tell({"signal": info.si_signo, "sender": info.si_pid})
             elif info.si_signo in _STOPS:
@@ -67,6 +64,9 @@ def _await_status(child: forks.Handle, passed_on: set[int]) -> int:
                 return status
             if gone:
                 return _await_orphan(child.command, passed_on - _STOPS)
+            if not tidy:
+                linux.close_all_but({2, child.orders, child.answers})
+                tidy = True
 
 
 def _await_orphan(pid: int, passed_on: set[int]) -> int:

@@ -85,6 +85,14 @@ class Keeper:
         linux.close_all_but(self._own_fds | ({link.fileno()} if link else set()) | ({2} if sys.stderr else set()))
         # `pkill gpuctl` must not reach the keeper too, or it would look like a signal to the whole group.
         linux.rename(b"gpu-keeper job %d" % self._job)
+        self._wake_front()  # to tidy too
+
+    def _wake_front(self) -> None:
+        try:
+            if os.getppid() == self._front:
+                os.kill(self._front, _signal.SIGCHLD)
+        except ProcessLookupError:
+            pass
 
     def _step(self) -> None:
         reporter = self._reporter
@@ -204,8 +212,8 @@ class Keeper:
             status = TIME_LIMIT_STATUS if self._reporter.standing.get("outcome") == "timeout" else self._status
             try:
                 os.write(self._answers, status.to_bytes(4, "big", signed=True))
-                if wake and os.getppid() == self._front:
-                    os.kill(self._front, _signal.SIGCHLD)
+                if wake:
+                    self._wake_front()
             except OSError:
                 pass
         if wake and sys.stderr:

@@ -11,7 +11,7 @@ import msgpack
 class Relay:
     def __init__(self, gpud, loses, hang_up=False):
         """The first request with the verb `loses` is carried out, and its client hears no more on that connection."""
-        self._target, self._mark, self._hang_up = str(gpud.socket), b"verb" + msgpack.packb(loses), hang_up
+        self._target, self._verb, self._hang_up = str(gpud.socket), loses, hang_up
         self._listening = socket.socket(socket.AF_UNIX)
         self._listening.bind(str(gpud.folder / "relay"))
         self._listening.listen()
@@ -40,7 +40,7 @@ class Relay:
                 if not (data := source.recv(1 << 16)) or (source is daemon and deaf and self._hang_up):
                     return
                 if source is client:
-                    if self._mark in data and not self.lost:
+                    if not self.lost and msgpack.unpackb(data[4:])["verb"] == self._verb:
                         deaf = self.lost = True
                     daemon.sendall(data)
                 elif not deaf:
