@@ -1,10 +1,15 @@
 """The files that people write."""
 
+import re
+from dataclasses import fields, replace
+from pathlib import Path
+
 import pytest
 
 from gpuctl.units import MIB
 from gpuctl.wire import Refusal
 from gpud import settings
+from gpud.core.health import FATAL_XIDS
 from gpud.devices import simulated
 
 CLEAN = '# The lab\'s server\nsocket_mode = "0666"\ngpus = [0, "GPU-ab"]\n\npoll = "5s"\n'
@@ -48,6 +53,15 @@ def test_a_mistake_is_named_with_its_line(tmp_path, line, message, hint):
         settings.load(tmp_path / "f")
     assert message in refusal.value.message
     assert hint in refusal.value.hint
+
+
+def test_the_packaged_file_shows_every_key_with_its_default(tmp_path):
+    packaged = Path(__file__).parents[1] / "packaging/gpud.toml"
+    assert settings.load(packaged) == settings.Settings()
+    text = packaged.read_text()
+    assert set(re.findall(r"^# *(\w+) = ", text, re.M)) == {field.name for field in fields(settings.Settings)}
+    (tmp_path / "f").write_text(re.sub(r"^#(?=\w)", "", text, flags=re.M))
+    assert settings.load(tmp_path / "f") == replace(settings.Settings(), fatal_xids=tuple(FATAL_XIDS))
 
 
 def test_ready_made_machines():

@@ -21,6 +21,7 @@ class JobControl:
     def __init__(self, front: int, command: int) -> None:
         self._front, self._command, self._group = front, command, os.getpgrp()
         self._mirrored = False
+        self._stopped_by = 0
         self._had_terminal = False  # the command, when it stopped
         self._lent = False
         # When to look next. It is only for a job that a shell started by itself.
@@ -43,17 +44,21 @@ class JobControl:
         if number in _FOR_TERMINAL and foreground == self._group == self._front and self._has_moved():
             self._lend()
         elif os.getppid() == self._front:
-            self._mirrored, self._had_terminal = True, foreground == self._command
+            self._mirrored, self._stopped_by, self._had_terminal = True, number, foreground == self._command
             # With the terminal lent, Ctrl-Z has missed the rest of the pipeline.
             _send(-self._group if self._lent and number == _signal.SIGTSTP else self._front, number)
 
-    def resuming(self) -> None:
-        """gpuctl has been continued, and the command is about to be."""
-        if self._had_terminal and _foreground() == self._group:
-            _foreground(self._command)
-        self._had_terminal = False
+    def front_got(self, number: int) -> None:
+        """gpuctl has been sent this signal, and the command is about to be."""
+        if number == self._stopped_by and os.getppid() == self._front:
+            _send(self._front, number)  # the keeper's may have merged with it, as two pending signals do
+        elif number == _signal.SIGCONT:
+            if self._had_terminal and _foreground() == self._group:
+                _foreground(self._command)
+            self._stopped_by, self._had_terminal = 0, False
 
     def continued(self) -> None:
+        self._stopped_by = 0
         if self._mirrored and os.getppid() == self._front:
             _send(self._front, _signal.SIGCONT)
 

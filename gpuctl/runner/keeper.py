@@ -154,8 +154,7 @@ class Keeper:
         if self._status is not None:
             self._impatient |= number in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT)
             return
-        if number == _signal.SIGCONT:
-            self._control.resuming()
+        self._control.front_got(number)
         from_keyboard = not sender and number in _FROM_TERMINAL
         to_group = from_keyboard or (witnessed is not None and witnessed.si_pid == sender)
         try:

@@ -147,3 +147,18 @@ def test_an_unleased_process_is_shown_with_its_real_user(gpud, make_driver):
     line_from(stranger.stdout)
     driver.use(0, stranger.pid)
     assert f"64002, pid {stranger.pid}, 1G, no lease" in gpud.start(driver=driver).ok("ls")
+
+
+def test_only_admins_drain(shared):
+    assert_refused(shared.ctl("drain", 0, user=ALICE), 1, "only admins")
+    assert shared.states() == ["free", "free"]
+    shared.ok("drain", 0, user=ADMIN)
+    assert shared.states() == ["drained", "free"]
+
+
+def test_nobody_joins_or_adopts_what_is_anothers(shared):
+    held = shared.hold(user=ALICE)
+    for user in (BOB, ADMIN):
+        assert_refused(shared.ctl("exec", held.job, "true", user=user), 125, "belongs to")
+        assert_refused(shared.ctl("adopt", held.pid, user=user), 1, str(held.pid))
+    shared.ok("exec", held.job, "true", user=ALICE)

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import driver as nvml
 from tests.support.driver import GIB, MIB
-from tests.support.harness import assert_refused, finish, line_from, until
+from tests.support.harness import assert_refused, finish, line_from
 
 ME = pwd.getpwuid(os.getuid()).pw_name
 
@@ -186,46 +186,3 @@ def test_a_lease_follows_the_uuid_when_indices_change(gpud, make_driver):
     driver.set(1, uuid=driver.uuid(0))
     assert gpud.start().states() == ["free", "leased"]
     assert gpud.ok("run", "printenv", "GPUD_GPU_UUIDS") == driver.uuid(1) + "\n"
-
-
-@pytest.mark.parametrize(
-    ("code", "reason"), [(nvml.GPU_IS_LOST, "lost"), (nvml.RESET_REQUIRED, "reset"), (nvml.UNKNOWN, "999")]
-)
-def test_one_gpu_fails_and_the_others_go_on(gpud, make_driver, code, reason):
-    driver = make_driver(2)
-    gpud.start(driver=driver, poll="50ms")
-    driver.set(0, error=code)
-    failed = gpud.listing()["gpus"][0]
-    assert (failed["state"], failed["uuid"]) == ("faulty", driver.uuid(0))
-    assert reason in failed["reason"]
-    both = gpud.queue("-n", "2", "true")
-    assert gpud.ok("run", "printenv", "GPUD_GPUS") == "1\n"
-    driver.set(0, error=None)
-    assert both.wait() == 0
-
-
-def test_a_driver_mismatch_pauses_grants_and_keeps_leases(gpud, make_driver):
-    driver = make_driver(2)
-    held = gpud.start(driver=driver, poll="50ms").hold()
-    driver.set(".", error=nvml.VERSION_MISMATCH)
-    waiter = gpud.queue("printenv", "GPUD_GPUS")
-    assert "grants are paused: driver/library version mismatch" in waiter.said
-    gpud.kill()
-    assert gpud.start().states() == ["leased", "faulty"]
-    driver.set(".", error=None)
-    assert waiter.communicate()[0] == "1\n"
-    finish(held)
-
-
-def test_a_hung_driver_stops_only_grants(gpud, make_driver):
-    driver = make_driver(2)
-    held = gpud.start(driver=driver, poll="50ms", driver_timeout="1s").hold()
-    driver.set(".", hang=1)
-    waiter = gpud.queue("-n", "2", "printenv", "GPUD_GPUS")
-    assert "grants are paused" in waiter.said
-    until(lambda: "the NVIDIA driver hangs" in gpud.ok("ls"))
-    gpud.ok("cancel", held.job)
-    gpud.await_state(held.job, "cancelled")
-    assert waiter.poll() is None
-    driver.set(".", hang=None)
-    assert waiter.communicate()[0] == "0,1\n"

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpuctl.units import GIB, MIB
-from tests.support.harness import line_from, need, need_program, until
+from tests.support.harness import line_from, need, need_cgroups, need_program, until
 
 pytestmark = pytest.mark.gpu
 
@@ -69,3 +69,14 @@ def test_a_killed_jobs_gpu_is_granted_again_once_it_is_clean(gpud, gpu):
     assert sum(row == [uuid] for row in smi("--query-compute-apps=gpu_uuid")) == 1
     second.communicate("")
     until(lambda: gpu()["state"] == "free")
+
+
+def test_a_fenced_job_finds_its_own_gpu_and_no_other(gpud, gpu):
+    need_cgroups()
+    gpud.stop()
+    listing = gpud.start(cgroups=True).listing()
+    need(not listing["lapses"] and not listing["notes"], "a kernel that takes device filters")
+    uuid = gpu()["uuid"]
+    assert gpud.ok("run", "--gpu-ids", uuid, *CUDA_USER).split()[1] == uuid
+    assert gpud.job(1)["fenced"]
+    assert gpud.ctl("run", "-n", 0, "env", f"CUDA_VISIBLE_DEVICES={uuid}", *CUDA_USER).returncode != 0

@@ -6,7 +6,7 @@
  *   N/FIELD           one figure of GPU N; without the file, the figure is not supported
  *   N/error           every call on GPU N fails with this code
  *   N/compute/PID     a process and its bytes, listed while it lives; likewise graphics and mps
- *   N/xid             an Xid, delivered once
+ *   N/xid             an Xid, delivered once, and only to a process that has registered
  *
  * -DNEWEST=1 or 2 leaves out the symbols of later drivers. -DWIDE gives the _v3 lists the longer
  * entries of drivers 535.43 to 535.85.
@@ -23,6 +23,7 @@
 #endif
 
 enum { OK = 0, NOT_SUPPORTED = 3, TOO_SMALL = 7, TIMEOUT = 10 };
+enum { XID_EVENT = 8, RECOVERY_FIELD = 230 };
 typedef unsigned long long u64;
 typedef intptr_t Device; /* its index plus one; 0 is the machine itself */
 
@@ -145,6 +146,27 @@ int nvmlDeviceGetMemoryInfo(Device device, u64 out[3]) {
 
 LISTS(, 16)
 
+int nvmlDeviceGetRetiredPagesPendingStatus(Device device, unsigned *out) { return figure(device, "retiring", out); }
+
+static unsigned registered; /* one bit for each GPU */
+int nvmlEventSetCreate(void **out) { return *out = &registered, OK; }
+int nvmlDeviceGetSupportedEventTypes(Device device, u64 *out) { return *out = XID_EVENT, health(device); }
+
+int nvmlDeviceRegisterEvents(Device device, u64 types, void *set) {
+    registered |= (types == XID_EVENT) << (device - 1);
+    return OK;
+}
+
+int nvmlEventSetWait_v2(void *set, u64 event[3], unsigned milliseconds) {
+    for (Device device = 1; device <= 32; device++)
+        if (registered >> (device - 1) & 1 && number(device, "xid", &event[2]) == OK) {
+            event[0] = device, event[1] = XID_EVENT;
+            unlink(path(device, "xid"));
+            return OK;
+        }
+    return TIMEOUT;
+}
+
 #if NEWEST >= 2
 LISTS(_v2, 24)
 int nvmlDeviceGetMigMode(Device device, unsigned *now, unsigned *pending) { return figure(device, "mig", now); }
@@ -158,6 +180,19 @@ LISTS(_v3, 24)
 #endif
 
 int nvmlDeviceGetNumaNodeId(Device device, unsigned *out) { return figure(device, "numa", out); }
+
+int nvmlDeviceGetRemappedRows(Device device, unsigned *mild, unsigned *grave, unsigned *pending, unsigned *failed) {
+    figure(device, "remap_failed", failed);
+    return figure(device, "remap_pending", pending);
+}
+
+struct field { unsigned id, scope; u64 time, latency; unsigned type, result, value, unused; };
+
+int nvmlDeviceGetFieldValues(Device device, int count, struct field *field) {
+    for (; count--; field++)
+        field->result = field->id == RECOVERY_FIELD ? figure(device, "recovery", &field->value) : NOT_SUPPORTED;
+    return health(device);
+}
 
 int nvmlDeviceGetMemoryInfo_v2(Device device, u64 out[5]) {
     int result = memory(device, &out[1], &out[2], &out[4]);
