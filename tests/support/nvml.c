@@ -1,4 +1,5 @@
-/* A stand-in for libnvidia-ml.so.1. It reads the machine from the folder $FAKE_NVML at every call.
+/* A stand-in for libnvidia-ml.so.1. It reads the machine at every call from the folder $FAKE_NVML, or
+ * else from /var/lib/nvml.
  *
  *   count, driver     the number of GPUs, and the driver's version
  *   error             every call fails with this code
@@ -29,10 +30,11 @@ typedef intptr_t Device; /* its index plus one; 0 is the machine itself */
 
 static const char *path(Device device, const char *name) {
     static char result[4096];
+    const char *folder = getenv("FAKE_NVML") ?: "/var/lib/nvml";
     if (device)
-        snprintf(result, sizeof result, "%s/%d/%s", getenv("FAKE_NVML"), (int)device - 1, name);
+        snprintf(result, sizeof result, "%s/%d/%s", folder, (int)device - 1, name);
     else
-        snprintf(result, sizeof result, "%s/%s", getenv("FAKE_NVML"), name);
+        snprintf(result, sizeof result, "%s/%s", folder, name);
     return result;
 }
 

@@ -1,0 +1,80 @@
+"""Installing, removing and purging."""
+
+import subprocess
+
+import pytest
+
+from tests.support.harness import assert_refused, finish, need_program, until
+
+pytestmark = pytest.mark.system
+
+
+def test_install_and_run(bare, package):
+    assert "usermod -aG gpud" in bare.dpkg_install(package).stdout
+    assert bare.ok("stat -c '%a %U %G' /run/gpud/gpud.sock") == "660 root gpud\n"
+    assert_refused(bare.run("gpuctl ls", "alice"), 1, "usermod -aG gpud alice")
+    bare.ok("usermod -aG gpud alice && usermod -aG gpud bob")
+    assert bare.ok("gpuctl run -n 1 -- whoami", "alice") == "alice\n"
+
+    held, waiter = bare.hold("-n 3"), bare.queue("-n 2 true")
+    assert bare.ok("gpuctl ls", "bob").count("leased  alice #2") == 3
+    until(lambda: "3/4 GPUs leased, 1 waiting" in bare.ok("systemctl status gpud", "bob"))
+    finish(held)
+    assert waiter.wait() == 0
+    assert "job 2 (alice): started on GPU 0,1,2" in bare.ok("journalctl --unit gpud")
+    assert [line.split()[0] for line in bare.ok("gpud check").splitlines()] == ["ok"] * 4
+    assert bare.ok("systemctl is-enabled gpud.service gpud.socket").split() == ["enabled"] * 2
+
+
+def test_it_installs_without_a_driver(bare, package):
+    bare.path("/usr/lib/libnvidia-ml.so.1").unlink()
+    assert bare.dpkg_install(package).returncode == 0
+    assert "no NVIDIA driver is installed" in bare.service("StatusText")
+
+
+def test_lintian(package):
+    need_program("lintian")
+    result = subprocess.run(["lintian", "--fail-on", "error,warning", package], capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_units_manuals_and_completion(box):
+    # Without --recursive-errors, a misspelt key would pass.
+    assert box.ok("systemd-analyze verify --recursive-errors=no gpud.service gpud.socket gpud.slice 2>&1") == ""
+    assert "--max-wait" in box.ok("man gpuctl", "alice")
+    assert "--simulate" in box.ok("man gpud", "alice")
+    complete = """. /usr/share/bash-completion/completions/gpuctl; COMP_WORDS=(gpuctl re) COMP_CWORD=1
+    $(complete -p gpuctl | grep -o '_gpuctl\\w*') gpuctl; echo ${COMPREPLY[@]}"""
+    assert sorted(box.ok(complete, "alice").split()) == ["release", "request"]
+
+
+def test_the_callers_python_does_not_matter(box):
+    poison = "echo 'raise SystemExit(9)' | tee msgpack.py select.py >/dev/null; export PYTHONPATH=$PWD PYTHONHOME=/no"
+    assert box.ok(f"{poison}; gpuctl run printenv PYTHONHOME", "alice") == "/no\n"
+
+
+def test_a_private_daemon_leaves_the_real_gpus_alone(box):
+    assert_refused(box.run("gpud try -- true", "alice"), 1, "--simulate")
+    assert box.ok("gpud try --simulate 2 -- gpuctl run printenv GPUD_GPUS", "alice") == "0\n"
+
+
+def test_remove_keeps_the_state_and_purge_deletes_it(box, package):
+    held = box.hold()
+    box.ok("dpkg --remove gpud")
+    assert not box.path("/usr/lib/gpud").exists()
+    assert box.dpkg_install(package).returncode == 0
+    assert box.states() == ["leased", "free", "free", "free"]
+    finish(held, 3)
+    until(lambda: "status 3" in box.ok("gpuctl show 1"))
+    box.ok("dpkg --purge gpud")
+    assert box.ok("find /etc /run/gpud* /usr /var/lib -name '*gpud*' -o -name '*gpuctl*' 2>/dev/null; true") == ""
+
+
+@pytest.mark.parametrize("theirs", ["/usr/local/bin/gpud", "/etc/systemd/system/gpud.service"])
+def test_the_other_gpud_is_detected_and_nothing_is_touched(bare, package, theirs):
+    bare.write(theirs, "# theirs\n")
+    result = bare.dpkg_install(package)
+    assert result.returncode != 0
+    assert f"another program of that name is on this machine: {theirs}" in result.stderr
+    assert bare.ok("find /etc /usr /var/lib -name '*gpud*' -o -name '*gpuctl*'; ! getent group gpud") == theirs + "\n"
+    assert bare.path(theirs).read_text() == "# theirs\n"
