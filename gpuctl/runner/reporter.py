@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from gpuctl.client import Message
 
 FIRST_RETRY, LAST_RETRY = 0.02, 1.0
+# While gpud cannot start, each attempt has systemd try it again, and fill its log.
+DOWN_RETRY, DOWN_RETRY_WITH_NEWS = 60.0, 3.0
 KEEP_STATUS_SECONDS = 7 * 86400  # after that, gpud has presumably been removed
 
 
@@ -51,13 +53,15 @@ class Reporter:
             while self.link and (message := self.link.receive(0)):
                 self._take(message)
         except Refusal as refusal:
+            down = isinstance(refusal, client.Missing) and self.link is not None
             if self.link:
                 self.link.close()
             self.link, self._unanswered = None, 0
             stranger = not isinstance(refusal, Away) and refusal.code == "unknown"
             stale = self._report.get("empty") and time.monotonic() > self._changed_at + KEEP_STATUS_SECONDS
             self.finished = self.finished or stranger or stale or client.is_gone_for_good(self._path)
-            self._retry()
+            news = self._report.keys() - {"job", "key"}
+            self._retry(at_least=(DOWN_RETRY_WITH_NEWS if news else DOWN_RETRY) if down else 0)
 
     def _take(self, message: Message) -> None:
         if message.get("notice") == "message":
@@ -71,7 +75,7 @@ class Reporter:
             else:
                 self._retry()
 
-    def _retry(self) -> None:
+    def _retry(self, at_least: float = 0) -> None:
         self.failing = True
-        self.due = None if self.finished else time.monotonic() + self._backoff
+        self.due = None if self.finished else time.monotonic() + max(at_least, self._backoff)
         self._backoff = min(2 * self._backoff, LAST_RETRY)

@@ -72,7 +72,7 @@ def test_bad_settings(box):
     assert box.states() == ["leased"]
 
     assert box.run("systemctl restart gpud").returncode != 0
-    until(lambda: "gpud: /etc/gpud/gpud.toml" in box.ok("journalctl --unit gpud"))
+    until(lambda: "gpud: cannot use /etc/gpud/gpud.toml, line 2" in box.ok("journalctl --unit gpud"))
     assert_refused(box.run("gpuctl ls", "bob"), 1, "gpud")
     box.write("/etc/gpud/gpud.toml", "")
     box.ok("systemctl start gpud")
