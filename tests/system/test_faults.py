@@ -73,7 +73,8 @@ def test_bad_settings(box):
 
     assert box.run("systemctl restart gpud").returncode != 0
     until(lambda: "gpud: cannot use /etc/gpud/gpud.toml, line 2" in box.ok("journalctl --unit gpud"))
-    assert_refused(box.run("gpuctl ls", "bob"), 1, "gpud")
+    assert_refused(box.run("gpuctl ls", "bob"), 1, "gpud cannot start", "line 2")
+    until(lambda: box.service("ActiveState") == "failed")
     box.write("/etc/gpud/gpud.toml", "")
     box.ok("systemctl start gpud")
     assert box.states() == ["free", "free", "free", "leased"]
