@@ -7,7 +7,6 @@ import os
 
 from gpuctl import terminal, wire
 from gpuctl.runner import command, linux
-from gpuctl.runner.keeper import Keeper
 from gpuctl.wire import Refusal
 
 TYPE_CHECKING = False
@@ -81,6 +80,8 @@ def spawn(kind: str, path: bytes, argv: list[bytes], environment: dict[bytes, by
             command.await_gate(gate_in, path, argv, environment, signals)
         os.write(answers_out, child.to_bytes(4, "big"))
         os.close(gate_in)
+        from gpuctl.runner.keeper import Keeper  # only now, while the daemon syncs the start to disk
+
         Keeper(kind, front, child, orders_in, answers_out).keep(gate, link)
     except Exception as error:
         terminal.say(f"cannot look after the command: {error}")
