@@ -86,8 +86,10 @@ def read_toml(file: Path) -> Section:
 
 
 def text(value: object) -> str:
-    if not isinstance(value, str) or not value.strip() or not value.strip().isprintable():
-        raise Refusal("it must be one line of text", "put it in quotes")
+    if not isinstance(value, str) or not value.strip():
+        raise Refusal("it must be some text", "put a word or more in quotes")
+    if hidden := [letter for letter in value.strip() if not letter.isprintable()]:
+        raise Refusal(f"it has an invisible character, U+{ord(hidden[0]):04X}", "type it again, on one line")
     return value.strip()
 
 

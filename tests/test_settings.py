@@ -45,6 +45,7 @@ def test_settings_as_people_save_them(tmp_path, data):
         ("gpus = 2", "must be a list", "[0, 1"),
         ("gpus = [-1]", "neither an index nor a UUID", "nvidia-smi"),
         ("admin_group = true", "text", "quotes"),
+        ('admin_group = "gpu\\u00a0admins"', "U+00A0", "type it again"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, line, message, hint):
