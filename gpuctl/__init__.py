@@ -1,3 +1,34 @@
 """The client of gpud, the daemon that shares a Linux server's GPUs."""
 
 __version__ = "0.1.0"
+__all__ = [
+    "CudaInitialised",
+    "Error",
+    "GpuInfo",
+    "Job",
+    "JobInfo",
+    "Lease",
+    "Refused",
+    "Status",
+    "Unavailable",
+    "UsageError",
+    "WaitTimeout",
+    "lease",
+    "status",
+    "submit",
+]
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.api import Job, Lease, lease, status, submit
+    from gpuctl.errors import CudaInitialised, Error, Refused, Unavailable, UsageError, WaitTimeout
+    from gpuctl.results import GpuInfo, JobInfo, Status
+else:
+
+    def __getattr__(name):
+        """The API is loaded on first use, because every `gpuctl run` imports this package."""
+        if name not in __all__:
+            raise AttributeError(f"module 'gpuctl' has no attribute {name!r}")
+        from gpuctl import api, errors, results
+
+        return next(getattr(module, name) for module in (api, errors, results) if hasattr(module, name))

@@ -6,13 +6,14 @@ from typing import Annotated, Any
 
 import typer
 
-from gpuctl import __version__, client, options, terminal
+from gpuctl import __version__, accounting, asking, cancelling, client, following, options, submitting, terminal
 from gpuctl.main import dispatch
 from gpuctl.runner import joining
-from gpuctl.units import commas
+from gpuctl.units import commas, parse_time
 from gpuctl.views import events as events_view
 from gpuctl.views import job as job_view
-from gpuctl.views.text import as_json
+from gpuctl.views import past
+from gpuctl.views.text import as_json, public
 from gpuctl.wire import Refusal
 
 app = typer.Typer(
@@ -23,6 +24,12 @@ app = typer.Typer(
 )
 
 Json = Annotated[bool, typer.Option("--json", help=options.JSON.help)]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+Id = Annotated[str, typer.Argument(metavar="ID")]
+Since = Annotated[str | None, typer.Option(metavar="WHEN", help="A time ago, such as 2h, or a date.")]
+User = Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's jobs.")]
+
+HISTORY_CUT = 50
 
 
 def _print_version(asked: bool) -> None:
@@ -39,6 +46,7 @@ def _gpuctl(
 
     \b
     gpuctl run -n 1 -- python train.py    wait for a GPU, and run on it
+    gpuctl submit -- python train.py      queue it, and walk away
     gpuctl ls                             see the GPUs and the queue
     """
 
@@ -54,7 +62,9 @@ def _add(verb: str, help: str, words: str | None = None) -> None:
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
 
     parameters = [
-        parameter(o.name, str | None, typer.Option(None, *o.flags, metavar=o.metavar, help=o.help))
+        parameter(
+            o.name, (list[str] if o.many else str) | None, typer.Option(None, *o.flags, metavar=o.metavar, help=o.help)
+        )
         if o.read
         else parameter(o.name, bool, typer.Option(False, *o.flags, help=o.help))
         for o in options.OPTIONS[verb]
@@ -63,7 +73,9 @@ def _add(verb: str, help: str, words: str | None = None) -> None:
         parameters.append(parameter("words", list[str] | None, typer.Argument(None, metavar=words)))
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {p.name: p.annotation for p in parameters}
-    app.command(verb, help=help, context_settings={"allow_interspersed_args": verb != "run"})(command)
+    app.command(verb, help=help, context_settings={"allow_interspersed_args": verb not in options.TAKE_COMMAND})(
+        command
+    )
 
 
 _add(
@@ -79,6 +91,14 @@ _add(
     """Wait for GPUs, and start your shell on them.
 
     If the shell leaves background processes, the lease lasts until they end.""",
+)
+_add(
+    "submit",
+    """Queue CMD to run without a terminal, and print its id.
+
+    It runs as if typed here: with this folder, environment, umask and limits. In a sweep, made by --array or
+    --file, {task} in CMD and in -o becomes the task's number, and task 3 of sweep 12 has the id 12.3.""",
+    words="[--] [CMD]...",
 )
 _add(
     "request",
@@ -100,21 +120,14 @@ _add(
 _add("ls", "List the GPUs, who is on them, and the queue.")
 
 
-def _job_id(text: str) -> int:
-    try:
-        return options.whole(text.removeprefix("#"))
-    except Refusal:
-        raise Refusal(f"cannot read {text!r} as a job id", "see the ids with `gpuctl ls`", "usage") from None
-
-
 @app.command("exec", context_settings={"allow_interspersed_args": False})
 def exec_(
-    id: Annotated[str, typer.Argument(metavar="ID")],
+    id: Id,
     words: Annotated[list[str] | None, typer.Argument(metavar="[--] [CMD]...", help="Default: your shell.")] = None,
 ) -> None:
     """Run CMD inside a running job of yours, with its GPUs. It is ended when the job is."""
     words = words or []
-    joining.run(_job_id(id), words[1:] if words[:1] == ["--"] else words)
+    joining.run(options.job_id(id), words[1:] if words[:1] == ["--"] else words)
 
 
 @app.command()
@@ -127,48 +140,140 @@ def adopt(pid: Annotated[str, typer.Argument(metavar="PID")]) -> None:
 
 
 @app.command()
-def show(id: Annotated[str, typer.Argument(metavar="ID")], json: Json = False) -> None:
+def show(id: Id, json: Json = False) -> None:
     """Show one job, live or ended, and why it waits or ended."""
-    reply = client.call("show", {"job": _job_id(id)})
-    terminal.emit(as_json(reply["job"]) if json else job_view.render(reply["job"], reply["now"]))
+    reply = client.call("show", options.job_id(id))
+    terminal.emit(as_json(public(reply["job"])) if json else job_view.render(reply["job"], reply["now"]))
 
 
 @app.command()
 def cancel(
-    ids: Annotated[list[str], typer.Argument(metavar="ID...")],
+    ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...")] = None,
+    mine: Annotated[bool, typer.Option("--mine", help="All of your jobs, or those that the next two pick.")] = False,
+    queued: Annotated[bool, typer.Option("--queued", help="Only those that have not started.")] = False,
+    name: Annotated[str | None, typer.Option(metavar="TEXT", help="Only those of this name; * matches all.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list them.")] = False,
     force: Annotated[
         bool, typer.Option("--force", help="Skip the grace period. An admin's also ends a script's lease.")
     ] = False,
 ) -> None:
     """End jobs, queued or running.
 
-    A running job gets SIGTERM, then SIGKILL after its grace period.
+    A running job gets SIGTERM, then SIGKILL after its grace period. A sweep's id stands for all its tasks.
     """
-    failed = False
-    for id in [_job_id(text) for text in ids]:
-        try:
-            job = client.call("cancel", {"job": id, "force": force})
-        except client.Away:
-            raise
-        except Refusal as refusal:
-            terminal.complain(refusal)
-            failed = True
-            continue
-        if not job["was_live"]:
-            terminal.say(f"job {id} had already ended ({job['state']})")
-        elif job["kind"] in ("request", "adopt") and job["state"] == "ending":
-            terminal.say(f"job {id} is a script's lease, and lasts until the script ends or releases it")
-            terminal.say(f"its owner can run `gpuctl release --job {id}`, an admin `gpuctl cancel --force {id}`")
-        elif not job["kept"]:
-            terminal.say(f"job {id} is being ended, but gpud cannot write its journal")
-    raise typer.Exit(failed)
+    if bool(ids) == mine or (ids and (queued or dry_run or name is not None)):
+        hint = "give ids, or else --mine, with any of --queued, --name and --dry-run"
+        raise Refusal("cannot tell which jobs to cancel", hint, "usage")
+    if mine:
+        cancelling.mine(queued, name and options.valid_text(name), dry_run, force)
+    elif not cancelling.by_id(list(map(options.job_id, ids or ())), force):
+        raise typer.Exit(1)
+
+
+@app.command()
+def logs(
+    id: Id,
+    follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until the job has ended.")] = False,
+    tail: Annotated[int | None, typer.Option(metavar="N", min=0, help="Begin with the last N lines.")] = None,
+) -> None:
+    """Print the output of a job that you submitted, or of each task of a sweep."""
+    following.logs(options.job_id(id), follow, tail)
+
+
+@app.command()
+def attach(id: Id) -> None:
+    """Show the terminal of a job submitted with --tty, or else follow its log.
+
+    Ctrl-B then D detaches. Ctrl-C goes to the job.
+    """
+    following.attach(options.job_id(id))
+
+
+@app.command()
+def wait(ids: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None:
+    """Wait until these jobs have ended.
+
+    The exit status is that of the first that did not succeed: 124 at its time limit, 125 if it has none.
+    """
+    raise typer.Exit(following.wait(list(map(options.job_id, ids))))
+
+
+@app.command()
+def update(
+    id: Id,
+    time: Annotated[str | None, typer.Option(metavar="TIME", help="A new limit, counted from its start.")] = None,
+    hold: Annotated[bool, typer.Option("--hold", help="Keep it from starting. It keeps its place.")] = False,
+    unhold: Annotated[bool, typer.Option("--unhold", help="Let it start.")] = False,
+) -> None:
+    """Change a job, or every task of a sweep."""
+    if hold and unhold:
+        raise Refusal("cannot both hold a job and let it go", "give --hold or --unhold", "usage")
+    change = {"time": None if time is None else parse_time(time), "held": hold if hold or unhold else None}
+    client.call("update", {**options.job_id(id), **change})
+
+
+@app.command()
+def retry(id: Id) -> None:
+    """Submit an ended job again, and print the new id.
+
+    Of a sweep, only the tasks that did not succeed run again, if there are any.
+    """
+    terminal.emit(f"{submitting.queue('retry', {**options.job_id(id), 'key': asking.new_key()})}\n")
+
+
+def _one_format(json: bool, csv: bool) -> None:
+    if json and csv:
+        raise Refusal("cannot print both JSON and CSV", "give --json or --csv", "usage")
+
+
+@app.command()
+def history(
+    since: Since = None,
+    user: User = None,
+    tasks: Annotated[bool, typer.Option("--tasks", help="List a sweep's tasks in its place.")] = False,
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """List ended jobs. Without --since, the table has the last 50."""
+    _one_format(json, csv)
+    start = None if since is None else events_view.parse_since(since)
+    most = None if since or json or csv else HISTORY_CUT
+    jobs = list(map(public, accounting.ended(user and options.valid_text(user), start, tasks, most)))[::-1]
+    if json or csv:
+        terminal.emit(as_json({"jobs": jobs}) if json else past.history_csv(jobs))
+    else:
+        terminal.emit(past.history_table(jobs, terminal.width(1) or 80))
+
+
+@app.command()
+def report(
+    since: Since = "30d",
+    until: Annotated[str | None, typer.Option(metavar="WHEN", help="Default: now.")] = None,
+    user: User = None,
+    by: Annotated[str, typer.Option(metavar="WHAT", help="Also split by day, week, month or name.")] = "user",
+    json: Json = False,
+    csv: Csv = False,
+) -> None:
+    """Add up each user's GPU-hours held and really used, energy, peak memory and waits."""
+    _one_format(json, csv)
+    if (by := by.lower()) not in accounting.GROUPS:
+        raise Refusal(f"cannot report by {by!r}", "write one of " + ", ".join(accounting.GROUPS), "usage")
+    start = events_view.parse_since(since or "")
+    end = float("inf") if until is None else events_view.parse_since(until, "--until")
+    if end <= start:
+        raise Refusal("cannot report on that time: --until is not after --since", "give an earlier --since", "usage")
+    rows = accounting.report(accounting.jobs_since(user and options.valid_text(user), start), by, start, end)
+    if json:
+        terminal.emit(as_json({"rows": past.report_rows(rows)}))
+    else:
+        terminal.emit(past.report_csv(rows, by) if csv else past.report_table(rows, by))
 
 
 @app.command()
 def events(
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on printing new events.")] = False,
-    since: Annotated[str | None, typer.Option(metavar="WHEN", help="A time ago, such as 2h, or a date.")] = None,
-    user: Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's jobs.")] = None,
+    since: Since = None,
+    user: User = None,
     tail: Annotated[int | None, typer.Option(metavar="N", min=0, max=1000, help="Only the last N.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
 ) -> None:

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 REPLY_SECONDS = 30.0
 RESTART_SECONDS = 3.0
+FIRST_CONTACT_SECONDS = 8.0  # for a daemon that is restarting just as a job is asked for
+SELDOM_SECONDS = 5.0
 REBIND_SECONDS = 0.2  # systemd removes a socket, makes it anew, and only then gives it its group
 
 
@@ -29,6 +31,14 @@ class Away(Refusal):
 
 class Missing(Away):
     """There is no socket at all, or the daemon cannot start. A first request need not wait for it."""
+
+
+class Down(Missing):
+    """Each attempt has systemd start a daemon that fails, so those should be made seldom."""
+
+
+class Unanswered(Away):
+    """A request was sent, and no answer came."""
 
 
 class Silent(Away):
@@ -107,7 +117,7 @@ class Link:
             if error["code"] == "stalled":  # as when this process was stopped just after it connected
                 raise Away(error["message"])
             if error["code"] == "down":
-                raise Missing(error["message"], error["hint"])
+                raise Down(error["message"], error["hint"])
             raise Refusal(error["message"], error["hint"], error["code"])
         return message
 
@@ -141,19 +151,26 @@ def connect(path: str, patience: float = RESTART_SECONDS) -> Link:
         time.sleep(0.05)
 
 
-def call(verb: str, fields: Message) -> Message:
+def call(verb: str, fields: Message, patience: float = RESTART_SECONDS) -> Message:
     """One request on a connection of its own. It is repeated if a restart cuts it off."""
-    path, deadline = find_socket(), time.monotonic() + RESTART_SECONDS
+    path, deadline = find_socket(), None
     while True:
-        link = connect(path)
+        link = None
         try:
+            link = connect(path, patience)
             return link.call(verb, fields)
-        except Away as away:
-            if isinstance(away, Missing) or time.monotonic() >= deadline:
+        except Down:
+            raise
+        except Refusal as refusal:
+            if (link and not isinstance(refusal, Away)) or not (link or deadline):
                 raise
+            deadline = deadline or time.monotonic() + patience
+            if isinstance(refusal, Silent) or time.monotonic() >= deadline:
+                raise Unanswered(refusal.message) from None
             time.sleep(0.05)
         finally:
-            link.close()
+            if link:
+                link.close()
 
 
 def _explain(path: str, error: OSError) -> Refusal:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _STATUS = {"usage": 2, "max-wait": 75, "not-executable": 126, "not-found": 127}
 # These verbs pass on a command's status, so their own failure needs a number that commands do not use.
-_WRAPPERS = ("run", "shell", "exec")
+_WRAPPERS = ("run", "shell", "exec", "wait")
 
 
 def dispatch(verb: str, given: options.Values, words: list[str]) -> NoReturn:
@@ -40,6 +40,11 @@ def dispatch(verb: str, given: options.Values, words: list[str]) -> NoReturn:
         from gpuctl.views import listing
 
         listing.ls(values)
+    elif verb == "submit":
+        from gpuctl import submitting
+        from gpuctl.runner.command import original_environment
+
+        terminal.emit(f"{submitting.submit(values, list(map(os.fsencode, words)), original_environment())}\n")
     else:
         from gpuctl import request
 

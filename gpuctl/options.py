@@ -6,6 +6,9 @@ the rest to typer, which has the words for it.
 
 from __future__ import annotations
 
+import _signal
+import os
+
 from gpuctl.units import is_whole, parse_size, parse_time
 from gpuctl.wire import Refusal
 
@@ -18,12 +21,14 @@ if TYPE_CHECKING:
 
 
 class Option:
-    """`read` turns the text into a value. An option without it is a flag."""
+    """`read` turns the text into a value. An option without it is a flag. One with `many` may be repeated."""
 
-    def __init__(self, flags: str, help: str, metavar: str = "", read: Callable[[str], object] | None = None):
+    def __init__(
+        self, flags: str, help: str, metavar: str = "", read: Callable[[str], object] | None = None, many: bool = False
+    ) -> None:
         self.flags = flags.split()
         self.name = self.flags[-1][2:].replace("-", "_")
-        self.help, self.metavar, self.read = help, metavar, read
+        self.help, self.metavar, self.read, self.many = help, metavar, read, many
 
 
 def whole(text: str) -> int:
@@ -51,21 +56,109 @@ def gpu_ids(text: str) -> list[str]:
     return ids
 
 
+def job_id(text: str) -> Values:
+    """The fields by which a request names job 12, or task 3 of sweep 12: "12.3"."""
+    job, dot, task = text.strip().removeprefix("#").partition(".")
+    if not (is_whole(job) and (is_whole(task) or not dot)):
+        raise Refusal(f"cannot read {text!r} as a job id", "see the ids with `gpuctl ls`", "usage")
+    return {"job": int(job), "task": int(task) if dot else None}
+
+
+def _job_ids(text: str) -> list[Values]:
+    return [job_id(word) for item in _items(text) for word in item.split()]
+
+
+def _warning(text: str) -> tuple[int, float]:
+    name, _, before = text.strip().partition("@")
+    name = "SIG" + name.upper().removeprefix("SIG")
+    number = int(name[3:]) if is_whole(name[3:]) else getattr(_signal, name, None) if name.isalnum() else None
+    if number is None or not before:
+        raise Refusal(f"cannot read {text!r}", "write the signal, and how long before the limit: USR1@10m", "usage")
+    return number, parse_time(before)
+
+
+def _occasions(text: str) -> list[str]:
+    words = [word.lower() for word in _items(text)]
+    if unknown := [word for word in words if word not in ("start", "end", "fail")]:
+        raise Refusal(f"cannot notify on {unknown[0]!r}", "write start, end or fail, or several as start,end", "usage")
+    return words
+
+
+def mail_addresses(text: str) -> list[str]:
+    for address in (addresses := _items(text)):
+        parts = address.split("@")
+        plain = all(c.isalnum() or c in "@._+-'" for c in address) and address.isascii() and address[0] != "-"
+        if not plain or len(parts) > 2 or not all(parts):
+            raise Refusal(f"cannot send mail to {address!r}", "write an address such as me@example.org", "usage")
+    return addresses
+
+
+def webhook_url(text: str) -> str:
+    scheme, _, rest = (url := text.strip()).partition("://")
+    if scheme.lower() not in ("http", "https") or not rest or not (url.isascii() and url.isprintable()) or " " in url:
+        raise Refusal("cannot use that address", "write one that begins with https:// or http://", "usage")
+    return url
+
+
+def _path(text: str) -> str:
+    if not text or "\0" in text:
+        raise Refusal(f"cannot use {text!r} as a path", "check the variable that should hold it", "usage")
+    return text
+
+
+def variable(text: str) -> tuple[bytes, bytes]:
+    name, equals, value = os.fsencode(text).partition(b"=")
+    if not (name and equals) or "\0" in text:
+        raise Refusal(f"cannot read {text!r}", "write NAME=value; your own variables are passed on anyway", "usage")
+    return name, value
+
+
+def _array(text: str) -> tuple[list[tuple[int, int, int]], int | None]:
+    """ "0-99", "1,4,10-20:2" or "0-99%4": the first, last and step of each range, and how many may run at once."""
+    tasks, percent, limit = text.partition("%")
+    spans = []
+    for item in _items(tasks) if tasks.strip() or not percent else ():
+        bounds, colon, step = item.partition(":")
+        first, dash, last = bounds.partition("-")
+        numbers = [word.strip() for word in (first, last if dash else first, step if colon else "1")]
+        if not all(map(is_whole, numbers)):
+            raise Refusal(f"cannot read {item!r} as tasks", "write 0-99, 1,4,7 or 0-99:2, and %4 for a limit", "usage")
+        spans.append((int(numbers[0]), int(numbers[1]), int(numbers[2])))
+    return sorted(spans), whole(limit) if percent else None
+
+
 DEMAND = (
     Option("-n --gpus", "How many GPUs. Default: 1.", "N", whole),
     Option("--gpu-ids", "These GPUs, by nvidia-smi index or UUID.", "0,2", gpu_ids),
     Option("--type", "Only models whose name contains TEXT. Commas separate alternatives.", "TEXT", _items),
     Option("--gpu-mem", "Only GPUs with this much memory, such as 20G.", "SIZE", parse_size),
     Option("--time", "End the job after this long, such as 90s, 1h30m or 2d.", "TIME", parse_time),
+    Option("--signal", "Send a warning signal this long before the time limit.", "USR1@10m", _warning),
     Option("--grace", "The time from SIGTERM to SIGKILL when the job is ended.", "TIME", parse_time),
     Option("--max-wait", "Give up, with status 75, after waiting this long. 0: now or never.", "TIME", parse_time),
     Option("--name", "A name to show in `gpuctl ls`.", "TEXT", valid_text),
+    Option("--notify", "Tell you when the job starts, ends, or ends badly.", "start,end,fail", _occasions),
+    Option("--mail", "Tell these addresses. Default: $GPUD_MAIL, else your account.", "ADDRESS", mail_addresses),
+    Option("--webhook", "Tell this address, by POST. Default: $GPUD_WEBHOOK.", "URL", webhook_url),
+)
+BATCH = (
+    Option("-o --output", "Append its output here. Default: ~/.local/state/gpud/logs/HOST-ID.log.", "FILE", _path),
+    Option("--chdir", "Run it in this folder.", "DIR", _path),
+    Option("--env", "Set a variable for it. May be repeated.", "K=V", variable, many=True),
+    Option("--after", "Start when these jobs have succeeded.", "ID[,ID]", _job_ids, many=True),
+    Option("--after-any", "Start when these jobs have ended.", "ID[,ID]", _job_ids, many=True),
+    Option("--array", "Run it once for each task number, at most 4 at a time with %4.", "0-99[%4]", _array),
+    Option("--file", "Run each line of FILE as a shell command. - is stdin.", "FILE", _path),
+    Option("--retries", "Run it up to N more times if it fails.", "N", whole),
+    Option("--no-restart", "Do not start it again after a reboot."),
+    Option("--tty", "Give it a terminal, for `gpuctl attach`. It needs tmux."),
 )
 JSON = Option("--json", "Print JSON.")
 
 OPTIONS: dict[str, tuple[Option, ...]] = {
     "run": DEMAND,
     "shell": DEMAND,
+    "submit": (*DEMAND, *BATCH),
     "request": (*DEMAND, Option("--pid", "Hold the GPUs until this process of yours ends.", "PID", whole)),
     "release": (Option("--job", "Release this lease of yours, whichever script holds it.", "ID", whole),),
     "ls": (
@@ -75,7 +168,7 @@ OPTIONS: dict[str, tuple[Option, ...]] = {
         Option("--all", "List the whole queue, however long."),
     ),
 }
-TAKE_WORDS = ("run", "release")
+TAKE_COMMAND = ("run", "submit")
 
 
 def read_values(verb: str, given: Values) -> Values:
@@ -84,7 +177,10 @@ def read_values(verb: str, given: Values) -> Values:
     for option in OPTIONS[verb]:
         text = given.get(option.name)
         try:
-            values[option.name] = bool(text) if option.read is None else None if text is None else option.read(text)
+            if option.read is None or text is None:
+                values[option.name] = None if option.read else bool(text)
+            else:
+                values[option.name] = list(map(option.read, text)) if option.many else option.read(text)
         except Refusal as error:
             raise Refusal(f"{option.flags[-1]}: {error.message}", error.hint, "usage") from None
     return values
@@ -107,9 +203,9 @@ def parse(arguments: list[str]) -> tuple[str, Values, list[str]] | None:
             return None
         if option.read and not joined:
             text, at = rest[at], at + 1
-        given[option.name] = text if option.read else True
+        given[option.name] = [*given.get(option.name, ()), text] if option.many else text if option.read else True
 
     words = rest[at + 1 :] if rest[at : at + 1] == ["--"] else rest[at:]
-    if verb != "run" and any(word.startswith("-") for word in words):
+    if verb not in TAKE_COMMAND and any(word.startswith("-") for word in words):
         return None
-    return (verb, given, words) if verb in TAKE_WORDS or not words else None
+    return (verb, given, words) if verb in (*TAKE_COMMAND, "release") or not words else None

@@ -26,9 +26,9 @@ def complain(refusal: Refusal) -> None:
     write(Refusal(printable(refusal.message), printable(refusal.hint)).explain("gpuctl") + "\n")
 
 
-def emit(text: str) -> None:
+def emit(text: str | bytes) -> None:
     """Print a result on stdout. A reader that has seen enough, as `head` has, ends gpuctl quietly."""
-    data = memoryview(text.encode(errors="backslashreplace"))
+    data = memoryview(text.encode(errors="backslashreplace") if isinstance(text, str) else text)
     try:
         while data and sys.stdout is not None:
             data = data[os.write(1, data) :]

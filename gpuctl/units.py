@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
 MAX_SIZE = 1024 * TIB
+MAX_SHOWN = 1 << 16  # bytes of a command
 MAX_TIME = 3650 * 86400
 
 _BYTES = {
@@ -138,3 +139,20 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def with_task(text: bytes, task: int | None) -> bytes:
+    """Put the task's number for `{task}`. `${task}` is a shell's variable, and stays."""
+    if task is None:
+        return text
+    return b"${task}".join(part.replace(b"{task}", b"%d" % task) for part in text.split(b"${task}"))
+
+
+def shortened(command: list[bytes]) -> list[bytes]:
+    """As much of a command as the daemon is told."""
+    room = MAX_SHOWN
+    for number, word in enumerate(command):
+        if len(word) >= room:
+            return [*command[:number], word[:room] + b"..."]
+        room -= len(word) + 1
+    return command

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import time
 
-from gpuctl import client
-from gpuctl.client import Away, Link
+from gpuctl import asking, client, smallpack
+from gpuctl.client import FIRST_CONTACT_SECONDS, Away, Link
 from gpuctl.terminal import StatusLine
 from gpuctl.units import format_time
 from gpuctl.wire import Refusal
@@ -18,37 +17,7 @@ if TYPE_CHECKING:
     from gpuctl.client import Message
     from gpuctl.options import Values
 
-FIRST_CONTACT_SECONDS = 8.0  # for a daemon that is restarting just as the job is asked for
 SILENCE_SECONDS = 5.0  # before a daemon that does not answer is said to be away
-MAX_COMMAND = 1 << 16  # bytes of a command that are sent, for display
-
-
-def _demand(values: Values) -> Message:
-    ids, gpus = values["gpu_ids"] or [], values["gpus"]
-    return {
-        "gpus": (len(ids) or 1) if gpus is None else gpus,
-        "gpu_ids": ids,
-        "types": values["type"] or [],
-        "gpu_mem": values["gpu_mem"],
-        "time": values["time"],
-        "grace": values["grace"],
-    }
-
-
-def _for_display(command: list[bytes]) -> list[bytes]:
-    room = MAX_COMMAND
-    for number, word in enumerate(command):
-        if len(word) >= room:
-            return [*command[:number], word[:room] + b"..."]
-        room -= len(word) + 1
-    return command
-
-
-def _folder() -> bytes | None:
-    try:
-        return os.getcwdb()[:4096]
-    except OSError:
-        return None  # it was removed, which need not stop a command
 
 
 class Ticket:
@@ -56,17 +25,12 @@ class Ticket:
 
     def __init__(self, kind: str, values: Values, command: list[bytes], script: list[int]) -> None:
         self.path = client.find_socket()
-        self.key = os.urandom(16).hex()
         self.job: int | None = None
-        self._request = {
-            "key": self.key,
-            "kind": kind,
-            "demand": _demand(values),
-            "command": _for_display(command),
-            "cwd": _folder(),
-            "name": values["name"],
-            "script": script,
-        }
+        self._request, contact = asking.fields(values, command)
+        self._request.update(kind=kind, cwd=(asking.folder() or b"")[:4096] or None, script=script)
+        if contact:
+            self._request["payload"] = smallpack.packb(contact)
+        self.key: str = self._request["key"]
         self._begun = time.monotonic()
         self._max_wait: float | None = values["max_wait"]
         self._line = StatusLine()
@@ -99,6 +63,14 @@ class Ticket:
             return not isinstance(refusal, Away)
         return True
 
+    def abandon(self) -> None:
+        """Give the job up, at whatever step it was cut off. Asking again tells its id, if it has one."""
+        try:
+            job = self.job or client.call("ask", self._request)["job"]
+            client.call("withdraw", {"job": job, "key": self.key})
+        except Refusal:
+            pass  # it was refused, or ends with this process
+
     def _follow(self, take: Callable[[], Message]) -> Message:
         message: Message | None = {"notice": "standing", **self.link.reply(SILENCE_SECONDS)}
         waiting = ""
@@ -115,7 +87,8 @@ class Ticket:
                 waiting = ""
             elif message and kind == "waiting":
                 place, self._reason = message["place"], message["reason"]
-                waiting = f"job {self.job} is waiting, {'next in line' if place == 1 else f'place {place}'}"
+                where = ", next in line" if place == 1 else f", place {place}" if place else ""
+                waiting = f"job {self.job} is waiting{where}"
             # What has already arrived comes first: it may be the offer.
             if (message := self.link.notice(0 if waiting else 2 * SILENCE_SECONDS)) is None:
                 if not waiting:
@@ -144,8 +117,7 @@ class Ticket:
     def _reconnect(self, away: Away) -> None:
         """The request's key makes it safe to ask again, whatever the last daemon had done with it."""
         self.link.close()
-        # Each attempt has systemd start a daemon that fails, so those are made seldom.
-        since, pause = time.monotonic(), 5.0 if isinstance(away, client.Missing) else 0.02
+        since, pause = time.monotonic(), client.SELDOM_SECONDS if isinstance(away, client.Missing) else 0.02
         while True:
             self._reason = "gpud is away"
             self._give_up_if_due()

@@ -1,5 +1,6 @@
 """The settings file. Every key is optional, and docs/settings.md describes each."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,10 +26,18 @@ class Settings:
     driver_timeout: float = 10
     grace: float = 30
     max_grace: float = 600
+    restart_after_reboot: bool = True
+    keep_history: float = 365 * 86400
+    sendmail: str = "/usr/sbin/sendmail"
+    smtp: tuple[str, int] | None = None
+    mail_from: str | None = None
+    mail_domain: str | None = None
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.gpus, self.grace, max(self.grace, self.max_grace), self.fatal_xids)
+        return Policy(
+            self.gpus, self.grace, max(self.grace, self.max_grace), self.fatal_xids, self.restart_after_reboot
+        )
 
 
 def _group(value: object) -> str:
@@ -47,6 +56,22 @@ def _period(value: object) -> float:
     return seconds
 
 
+def _matching(pattern: str, what: str, example: str) -> Reader:
+    def read_text(value: object) -> str:
+        if not re.fullmatch(pattern, text(value)):
+            raise Refusal(f"it must be {what}", f'write one such as "{example}"')
+        return text(value)
+
+    return read_text
+
+
+def _relay(value: object) -> tuple[str, int]:
+    found = re.fullmatch(r"(?:([\w.-]+)|\[([0-9a-f:]+)\])(?::([0-9]{1,5}))?", text(value).lower())
+    if not found or not 0 < (port := int(found[3] or 25)) < 65536:
+        raise Refusal("it must be a host, with or without a port", 'write one such as "mail.example.org:25"')
+    return found[1] or found[2], port
+
+
 _KEYS: dict[str, Reader] = {
     "socket_group": _group,
     "socket_mode": _mode,
@@ -59,6 +84,12 @@ _KEYS: dict[str, Reader] = {
     "driver_timeout": _period,
     "grace": duration,
     "max_grace": duration,
+    "restart_after_reboot": boolean,
+    "keep_history": _period,
+    "sendmail": _matching("/.+", "a whole path", "/usr/sbin/sendmail"),
+    "smtp": _relay,
+    "mail_from": _matching(r"[^\s@<>,]+@[^\s@<>,]+", "an address", "gpud@example.org"),
+    "mail_domain": _matching(r"[\w.-]+", "a domain", "example.org"),
 }
 
 

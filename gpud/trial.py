@@ -29,7 +29,8 @@ _PASSED_ON = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 def run(simulate: str | None, command: list[str]) -> int:
     """The command's exit status, or minus the signal that it died of."""
     folder = Path(tempfile.mkdtemp(prefix=TRIAL_PREFIX)).absolute()
-    options = Options(None, folder / "gpud.sock", folder / "state", simulate, shared=False)
+    # Its job ids start at 1 again, so its logs must not mix with any other daemon's.
+    options = Options(None, folder / "gpud.sock", folder / "state", simulate, False, bytes(folder / "logs/job-"))
     # The daemon stops when this pipe closes, so even a `kill -9` of this process leaves nothing.
     lifeline, held = os.pipe()
     ready, announce = os.pipe()
@@ -113,7 +114,7 @@ async def _last_until_cut(lifeline: int, announce: int, daemon: Daemon) -> None:
     loop.remove_reader(lifeline)
 
     for force in (False, True):
-        for job in [*table.state.queue.values(), *table.state.running.values()]:
+        for job in [*table.state.parked.values(), *table.state.queue, *table.state.running.values()]:
             at_once = force or not job.spec.is_contained
             daemon.ledger.record(endings.cancel(table, job, "`gpud try` ended", procfs.now(), force=at_once))
         deadline = loop.time() + LAST_GRACE

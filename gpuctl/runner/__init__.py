@@ -7,4 +7,6 @@
 All three stay in the caller's process group, so the terminal treats them as one job. The keeper is a
 process apart so that it outlives a `kill -9` of gpuctl, and so that gpuctl can return while the daemon
 is away. Every module is imported before the wait: an upgrade may replace the files under a running job.
+
+A submitted job has no gpuctl. Its keeper (detached.py) is started by the daemon, as is the courier of its mail.
 """

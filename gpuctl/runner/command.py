@@ -70,10 +70,10 @@ def _cannot_run(program: bytes, number: int, exists: bool) -> Refusal:
     return Refusal(f"{what}: command not found", hint, "not-found")
 
 
-def locate(program: bytes, environment: dict[bytes, bytes]) -> bytes:
+def locate(program: bytes, environment: dict[bytes, bytes], folder: bytes = b"") -> bytes:
     """The file to execute. A mistyped command is refused now, and not after hours in the queue."""
     number = errno.ENOENT
-    for path in _candidates(program, environment):
+    for path in (os.path.join(folder, candidate) for candidate in _candidates(program, environment) if candidate):
         if not os.access(path, os.F_OK):
             continue
         if os.path.isfile(path) and os.access(path, os.X_OK):
@@ -104,7 +104,7 @@ class Signals:
 
 
 def await_gate(
-    gate: int, path: bytes, argv: list[bytes], environment: dict[bytes, bytes], signals: Signals
+    gate: int, path: bytes | None, argv: list[bytes], environment: dict[bytes, bytes], signals: Signals
 ) -> NoReturn:
     """Become the command once the job's variables arrive. If the gate closes first, nothing runs."""
     signals.restore()
@@ -114,8 +114,9 @@ def await_gate(
     become(path, argv, environment | smallpack.unpackb(variables))
 
 
-def become(path: bytes, argv: list[bytes], environment: dict[bytes, bytes]) -> NoReturn:
+def become(path: bytes | None, argv: list[bytes], environment: dict[bytes, bytes]) -> NoReturn:
     try:
+        path = path or locate(argv[0], environment)
         try:
             os.execve(path, argv, environment)
         except OSError as error:
@@ -124,7 +125,9 @@ def become(path: bytes, argv: list[bytes], environment: dict[bytes, bytes]) -> N
                 raise
             os.execve(b"/bin/sh", [b"/bin/sh", path, *argv[1:]], environment)
     except OSError as error:
-        refusal = _cannot_run(argv[0], error.errno or 0, os.path.isfile(path))
+        refusal = _cannot_run(argv[0], error.errno or 0, os.path.isfile(path or b""))
+    except Refusal as error:
+        refusal = error
     terminal.complain(refusal)
     os._exit(127 if refusal.code == "not-found" else 126)
 

@@ -12,11 +12,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
+    from gpuctl.client import Message
 
-def run(job: int, words: list[str]) -> NoReturn:
+
+def run(where: Message, words: list[str]) -> NoReturn:
     environment = command.original_environment()
     argv = list(map(os.fsencode, words)) or [command.shell(environment)]
     path = command.locate(argv[0], environment)
-    grant = client.call("join", {"job": job})
+    grant = client.call("join", where)
     command.Signals().restore()
-    command.become(path, argv, environment | job_variables(job, grant["key"], grant, environment))
+    command.become(path, argv, environment | job_variables(grant["job"], grant["key"], grant, environment))

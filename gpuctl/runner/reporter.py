@@ -53,7 +53,7 @@ class Reporter:
             while self.link and (message := self.link.receive(0)):
                 self._take(message)
         except Refusal as refusal:
-            down = isinstance(refusal, client.Missing) and self.link is not None
+            down = isinstance(refusal, client.Down)
             if self.link:
                 self.link.close()
             self.link, self._unanswered = None, 0

@@ -11,6 +11,15 @@ if TYPE_CHECKING:
     from gpuctl.client import Message
 
 _PORTS = (b"MASTER_PORT", b"PET_MASTER_PORT")
+_OF_TASKS = (("GPUD_SWEEP_ID", "sweep"), ("GPUD_TASK_ID", "task"))
+_OF_JOBS = b"JOB_ID JOB_KEY GPUS GPU_UUIDS DOCKER_GPUS ATTEMPT PORT SWEEP_ID TASK_ID"
+
+
+def without_job(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """Take out what an outer job put in."""
+    ours = {b"GPUD_" + name for name in _OF_JOBS.split()}
+    ours.update(name for name in _PORTS if environment.get(name) == environment.get(b"GPUD_PORT"))
+    return {name: value for name, value in environment.items() if name not in ours}
 
 
 def job_variables(job: int, key: str, grant: Message, outer: dict[bytes, bytes]) -> dict[bytes, bytes]:
@@ -23,8 +32,9 @@ def job_variables(job: int, key: str, grant: Message, outer: dict[bytes, bytes])
         "GPUD_GPU_UUIDS": commas(grant["uuids"]),
         # Docker reads this as CSV, so a list needs the inner quotes.
         "GPUD_DOCKER_GPUS": f'"device={commas(grant["uuids"]) or "none"}"',
-        "GPUD_ATTEMPT": "1",
+        "GPUD_ATTEMPT": str(grant["attempt"]),
     }
+    variables |= {name: str(grant[key]) for name, key in _OF_TASKS if grant[key] is not None}
     result = {name.encode(): value.encode() for name, value in variables.items()}
     if grant["ports"]:
         # A port that an outer job was given is not the user's choice, and its other children have it too.

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from gpuctl.client import Message
 
 
-def parse_since(text: str) -> float:
+def parse_since(text: str, option: str = "--since") -> float:
     """Unix seconds for a span back from now, or for a local date and time."""
     try:
         return time.time() - parse_time(text)
@@ -26,7 +26,7 @@ def parse_since(text: str) -> float:
         except (ValueError, OverflowError, OSError):
             pass
     hint = 'give a time ago such as 30m or 2d, or a date such as 2026-01-31 or "2026-01-31 09:00"'
-    raise Refusal(f"--since: cannot read {text!r}", hint, "usage")
+    raise Refusal(f"{option}: cannot read {text!r}", hint, "usage")
 
 
 def line(event: Message) -> str:

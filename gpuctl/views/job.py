@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuctl.units import commas, count, format_size, format_time
-from gpuctl.views.text import command_line, moment, table
+from gpuctl.views.text import command_line, moment, progress, ref, table
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -19,33 +19,46 @@ def _demand(demand: Message) -> str:
     if demand["gpu_mem"]:
         parts.append(f"--gpu-mem {format_size(demand['gpu_mem'])}")
     parts += [f"--{key} {format_time(demand[key])}" for key in ("time", "grace") if demand[key] is not None]
+    if demand["signal"]:
+        parts.append(f"--signal {demand['signal']}@{format_time(demand['signal_before'])}")
     return ", ".join(parts)
 
 
 def render(job: Message, now: float) -> str:
     started, until, limit = job["started"], job["ended"] or now, job["demand"]["time"]
+    used = job["gpu_seconds_used"]
     request = job["kind"] in ("request", "adopt")
     held = "its script holds the GPUs until it releases them or ends" if request and job["state"] == "ending" else ""
     facts = {
-        "job": job["id"],
+        "job": ref(job) + (f" (id {job['id']})" if job["sweep"] not in (None, job["id"]) else ""),
         "name": job["name"],
         "user": job["user"],
         "state": job["state"] + (f", place {job['place']}" if job["place"] else ""),
         "reason": "; ".join(filter(None, (job["reason"], held))) or None,
+        "tasks": job["tasks"] and progress(job["tasks"]),
+        "attempt": job["attempt"] if job["attempt"] > 1 else None,
+        "after": commas(job["after"]) or None,
+        "after any": commas(job["after_any"]) or None,
         "script" if request else "command": command_line(job["command"]),
         "pid": job["pid"],
         "folder": job["cwd"],
+        "log": job["log"],
         "demand": _demand(job["demand"]),
         "GPUs": commas(job["gpus"]) or None,
         "cgroup": job["cgroup"] and job["cgroup"] + (", fenced" if job["fenced"] else ", not fenced"),
         "waited": format_time(int((started or until) - job["submitted"])),
         "ran": started and format_time(int(until - started)),
-        "time left": format_time(int(started + limit - now)) if limit and job["state"] == "running" else None,
+        "time left": format_time(int(started + limit - now))
+        if limit and job["pid"] and job["state"] == "running"
+        else None,
         "exit status": job["exit_code"],
         "signal": job["signal"],
         "peak GPU memory": job["peak_gpu_memory"] and format_size(job["peak_gpu_memory"]),
+        "peak RAM": job["peak_ram"] and format_size(job["peak_ram"]),
+        "GPU use": None if used is None else f"{used / (job['gpu_seconds'] or 1):.0%}",
+        "energy": None if job["energy"] is None else f"{job['energy'] / 3.6e6:.3f} kWh",
     }
     lines = table([[label, str(value)] for label, value in facts.items() if value is not None], None)
-    if job["events"]:
+    if job.get("events"):
         lines += ["", *table([[moment(event["time"]), event["text"]] for event in job["events"]], None)]
     return "\n".join(lines) + "\n"

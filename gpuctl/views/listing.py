@@ -5,7 +5,7 @@ from __future__ import annotations
 from gpuctl import client, terminal
 from gpuctl.terminal import shorten
 from gpuctl.units import GIB, commas, format_size, format_time, printable
-from gpuctl.views.text import as_json, command_line, table
+from gpuctl.views.text import as_json, command_line, progress, public, ref, table
 from gpuctl.wire import Refusal
 
 TYPE_CHECKING = False
@@ -29,14 +29,14 @@ def ls(values: Values) -> None:
         free = commas(gpu["index"] for gpu in listing["gpus"] if gpu["state"] == "free")
         terminal.emit(free + "\n" if free else "")
     elif values["json"]:
-        terminal.emit(as_json({"gpus": listing["gpus"], "jobs": listing["jobs"]}))
+        terminal.emit(as_json({"gpus": listing["gpus"], "jobs": list(map(public, listing["jobs"]))}))
     else:
         terminal.emit(render(listing, terminal.width(1) or 80))
 
 
 def fetch(mine: bool, limit: int | None) -> Message:
     """The GPUs, the running jobs, and `limit` of the queued ones; all of them for None."""
-    listing = client.call("ls", {"mine": mine, "limit": limit})
+    listing = client.call("ls", {"mine": mine, "limit": limit, "fold": limit is not None})
     jobs = {job["id"]: job for job in listing["jobs"]}
     while limit is None and listing["more"]:
         page = client.call("ls", {"mine": mine, "after": listing["after"]})
@@ -48,9 +48,10 @@ def fetch(mine: bool, limit: int | None) -> Message:
 def render(listing: Message, width: int) -> str:
     gpus, parts = listing["gpus"], []
     if gpus:
-        rows = [["GPU", "MODEL", "MEMORY", "USE", "STATE", "WHO"], *map(_gpu_row, gpus)]
+        refs = {job["id"]: ref(job) for job in listing["jobs"]}
+        rows = [["GPU", "MODEL", "MEMORY", "USE", "STATE", "WHO"], *(_gpu_row(gpu, refs) for gpu in gpus)]
         parts.append(_with_overflow(rows, width, right=(2, 3)))
-    jobs = sorted(listing["jobs"], key=lambda job: (job["place"] or 0, job["id"]))
+    jobs = sorted((job for job in listing["jobs"] if not job["sweep"]), key=_order)
     if jobs:
         more = [f"and {listing['more']} more waiting; --all lists them"] if listing["more"] else []
         parts.append(_job_table(jobs, listing["now"], width) + more)
@@ -59,6 +60,11 @@ def render(listing: Message, width: int) -> str:
     notes += [f"note: {text}" for text in simulated + (listing["notes"] if gpus else [])]
     parts.append([line for note in notes for line in _wrap(printable(note), width, 0)])
     return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+
+
+def _order(job: Message) -> tuple[int, int, int]:
+    """Those that run, those in line, and those that wait for something else."""
+    return (0, 0, job["id"]) if job["started"] else (1 if job["place"] else 2, job["place"] or 0, job["id"])
 
 
 def _wrap(text: str, width: int, indent: int) -> list[str]:
@@ -79,7 +85,7 @@ def _with_overflow(rows: list[list[str]], width: int, right: tuple[int, ...]) ->
     return lines
 
 
-def _gpu_row(gpu: Message) -> list[str]:
+def _gpu_row(gpu: Message, refs: dict[int, str]) -> list[str]:
     used, total = ("?" if gpu[key] is None else f"{gpu[key] / GIB:.1f}" for key in ("memory_used", "memory_total"))
     return [
         str(gpu["index"]),
@@ -87,12 +93,12 @@ def _gpu_row(gpu: Message) -> list[str]:
         "?" if total == "?" else f"{used}/{total}G",
         "?" if gpu["utilization"] is None else f"{gpu['utilization']}%",
         gpu["state"],
-        _who(gpu),
+        _who(gpu, refs),
     ]
 
 
-def _who(gpu: Message) -> str:
-    parts = [f"{user} #{job}" for user, job in zip(gpu["users"], gpu["jobs"], strict=True)]
+def _who(gpu: Message, refs: dict[int, str]) -> str:
+    parts = [f"{user} #{refs.get(job, job)}" for user, job in zip(gpu["users"], gpu["jobs"], strict=True)]
     others = [p for p in gpu["processes"] if p["kind"] == "compute" and p["job"] not in gpu["jobs"]]
     if gpu["state"] in ("busy", "leased") and others:
         for process in others[:3]:
@@ -112,6 +118,7 @@ def _job_table(jobs: list[Message], now: float, width: int) -> list[str]:
     for job in jobs:
         gpus = f"need {job['demand']['gpus']}" if job["started"] is None else commas(job["gpus"]) or "-"
         what = job["name"] or command_line(job["command"])
+        what = f"[{progress(job['tasks'])}] {what}" if job["tasks"] else what
         age = format_time(int(now - (job["started"] or job["submitted"])))
         rows.append([str(job["id"]), shorten(job["user"], 12), job["state"], gpus, age, what[: 2 * width]])
     lines, last_reason = table(rows, width), None
@@ -119,7 +126,7 @@ def _job_table(jobs: list[Message], now: float, width: int) -> list[str]:
     for line, job in zip(lines[1:], jobs, strict=True):
         result.append(line)
         # A long queue mostly waits for one reason, which is given once.
-        if job["reason"] and (job["reason"] != last_reason or not job["place"]):
+        if job["reason"] and not (job["tasks"] and job["gpus"]) and (job["reason"] != last_reason or not job["place"]):
             result += _wrap(printable("next; " * (job["place"] == 1) + job["reason"]), width, 5)
         last_reason = job["reason"]
     return result

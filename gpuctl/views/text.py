@@ -7,6 +7,10 @@ import time
 from gpuctl.terminal import shorten
 from gpuctl.units import printable
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.client import Message
+
 _SAFE = frozenset("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789@%+=:,./_-")
 
 
@@ -38,3 +42,18 @@ def as_json(value: object) -> str:
     import json
 
     return json.dumps(value) + "\n"
+
+
+def public(job: Message) -> Message:
+    """A job as JSON shows it."""
+    return {key: value for key, value in job.items() if key != "access"}
+
+
+def ref(job: Message) -> str:
+    """The id as people write it: 12.3 for task 3 of sweep 12."""
+    return f"{job['sweep']}.{job['task']}" if job["sweep"] else str(job["id"])
+
+
+def progress(tasks: Message) -> str:
+    others = [f"{tasks[state]} {state}" for state in ("failed", "cancelled", "running") if tasks[state]]
+    return ", ".join([f"{tasks['done']}/{tasks['total']} done", *others])

@@ -1,19 +1,25 @@
 """Lets a job into the queue, or refuses at once one that could never start."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from gpuctl.units import MAX_TIME, commas, count, format_size, format_time
+from gpuctl.units import GIB, MAX_TIME, commas, count, format_size, format_time
 from gpuctl.wire import Refusal
-from gpud.core.model import Demand, Gpu, Job, Now, Spec
+from gpud.core import sweeps
+from gpud.core.model import Batch, Demand, Gpu, Job, Now, Spec
 from gpud.core.records import Queued
+from gpud.core.state import doom, load_of
 from gpud.core.table import Table, is_named
 
 MAX_NAME = 256
 MAX_CHOICES = 256  # of --gpu-ids or --type
+MAX_JOBS, MAX_STORED = 200_000, 2 * GIB  # live, of one user
+MAX_DEPENDENCIES = 10_000
+MAX_RETRIES = 1000
 
 
-def admit(table: Table, spec: Spec, enclosing: list[Job], now: Now) -> Queued:
-    """`enclosing` are the jobs that the caller is in."""
+def admit(table: Table, spec: Spec, enclosing: list[Job], now: Now, before: Sequence[Job] = ()) -> Queued:
+    """`enclosing` are the jobs that the caller is in, and `before` those that the new one depends on."""
     for job in enclosing:
         if job.spec.is_contained and job.holds:
             raise Refusal(
@@ -21,11 +27,14 @@ def admit(table: Table, spec: Spec, enclosing: list[Job], now: Now) -> Queued:
                 "it could wait for itself",
                 "run the command without gpuctl to use this job's GPUs, or ask from outside the job",
             )
-    _check_limits(table, spec)
+    check_limits(table, spec)
+    _check_load(table, spec)
     demand = replace(spec.demand, gpu_ids=_resolve(table, spec.demand))
     _check_feasible(table, demand)
     inside = tuple({job.id: None for job in enclosing if job.holds})
-    return Queued(now.wall, table.state.next_job, replace(spec, demand=demand, inside=inside))
+    awaits = tuple({job.id: None for job in before if job.live})
+    doomed = next(filter(None, (doom(spec, job) for job in before if not job.live)), None)
+    return Queued(now.wall, table.state.next_job, replace(spec, demand=demand, inside=inside), awaits, doomed)
 
 
 def suits(gpu: Gpu, demand: Demand) -> bool:
@@ -41,12 +50,53 @@ def _has_type(gpu: Gpu, demand: Demand) -> bool:
     return not demand.types or any(text.lower() in gpu.name.lower() for text in demand.types)
 
 
-def _check_limits(table: Table, spec: Spec) -> None:
+def _check_load(table: Table, spec: Spec) -> None:
+    has, adds = table.state.loads[spec.uid], load_of(Job(0, spec, 0))
+    caps = {
+        "jobs": (MAX_JOBS, f"{MAX_JOBS} jobs"),
+        "bytes": (MAX_STORED, f"{format_size(MAX_STORED)} of commands and environments"),
+        "watched": (table.most_watched, f"{table.most_watched} jobs that wait in a terminal or need no GPU"),
+    }
+    for what, (cap, words) in caps.items():
+        if has[what] + adds[what] > cap:
+            hint = "wait until some have ended; a sweep with a limit, as in --array 0-999%8, counts for less"
+            raise Refusal(f"cannot accept the job: you would have over {words}", hint, "limit")
+
+
+def _check_batch(batch: Batch) -> None:
+    if batch.sweep:
+        sweeps.check(batch.sweep)
+    if not 0 <= batch.retries <= MAX_RETRIES:
+        raise Refusal("cannot retry so often", f"keep --retries to {MAX_RETRIES}", "usage")
+    if len(batch.after) + len(batch.after_any) > MAX_DEPENDENCIES:
+        raise Refusal(f"cannot wait for over {MAX_DEPENDENCIES} jobs", "make them one sweep", "usage")
+
+
+def _check_warning(spec: Spec) -> None:
+    demand = spec.demand
+    if not spec.is_contained:
+        raise Refusal("cannot signal a script's lease", "leave out --signal, or use `gpuctl run`", "usage")
+    if not 0 < (demand.signal or 0) <= 64:
+        raise Refusal(f"cannot send signal {demand.signal}", "name one such as USR1", "usage")
+    if not 0 <= demand.signal_before < (demand.time or 0):
+        raise Refusal(
+            f"cannot send a warning {format_time(demand.signal_before)} before the time limit: "
+            + (f"that is only {format_time(demand.time)}" if demand.time else "there is none"),
+            "give a longer --time, as in --time 2h --signal USR1@10m",
+            "usage",
+        )
+
+
+def check_limits(table: Table, spec: Spec) -> None:
     demand, cap = spec.demand, table.policy.max_grace
     if min(demand.gpus, demand.gpu_mem or 0, demand.grace or 0) < 0:
         raise Refusal("cannot ask for a negative amount", "use 0 or more", "usage")
     if demand.time is not None and not 0 < demand.time <= MAX_TIME:
         raise Refusal("cannot set that time limit", "give a time above 0, or leave out --time", "usage")
+    if demand.signal is not None:
+        _check_warning(spec)
+    if spec.batch:
+        _check_batch(spec.batch)
     if len(spec.name or "") > MAX_NAME:
         raise Refusal("cannot use so long a name", f"keep --name to {MAX_NAME} characters", "usage")
     if max(len(demand.gpu_ids), len(demand.types)) > MAX_CHOICES:

@@ -35,5 +35,5 @@ def adopt(table: Table, spec: Spec, now: Now) -> tuple[Queued, Started]:
         )
     id = table.state.next_job
     spec = replace(spec, demand=Demand(len(holds), tuple(hold.uuid for hold in holds)))
-    lease = Lease(tuple(holds), spec.script, table.policy.grace)
+    lease = Lease(tuple(holds), spec.script, table.policy.grace, begun=now.uptime)
     return Queued(now.wall, id, spec), Started(now.wall, id, lease, spec.uid, spec.key)

@@ -4,14 +4,17 @@ A job with processes of its own goes through `ending`, and ends when none is lef
 `request` or `adopt` may be a login shell, so it is never signalled: that job stays `ending` until the script lets go.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from signal import Signals
 
 from gpuctl.units import commas, format_time
 from gpuctl.wire import Refusal
+from gpud.core import sweeps
 from gpud.core.model import Job, Now, Outcome
-from gpud.core.records import Booted, Ended, Ending, Exited, Record, Released
+from gpud.core.records import Booted, Ended, Ending, Exited, Record, Released, Requeued, Split
 from gpud.core.table import Table
+
+GAVE_UP = "--max-wait ran out"
 
 
 def _ending(job: Job, outcome: Outcome, reason: str, now: Now) -> list[Record]:
@@ -25,12 +28,61 @@ def _ending(job: Job, outcome: Outcome, reason: str, now: Now) -> list[Record]:
 def _ended(table: Table, job: Job, outcome: Outcome, reason: str, now: Now) -> list[Record]:
     if job.outcome and job.reason:
         outcome, reason = job.outcome, job.reason
-    return [Ended(now.wall, job.id, outcome, reason, table.peaks.get(job.id))]
+    if outcome == "failed" and job.lease and _has_retries(job):
+        return [Requeued(now.wall, job.id, reason, True, table.usage_of(job))]
+    return [Ended(now.wall, job.id, outcome, reason, table.usage_of(job))]
+
+
+def _has_retries(job: Job) -> bool:
+    return job.spec.batch is not None and job.retried < job.spec.batch.retries
+
+
+def cannot_start(table: Table, job: Job, why: str, now: Now) -> list[Record]:
+    return _ended(table, job, "failed", why, now)
+
+
+def cancel_waiting(table: Table, job: Job, reason: str, now: Now) -> list[Record]:
+    """End it only if it has not started. A sweep's running tasks go on."""
+    if job.state != "queued":
+        return []
+    if not job.sweep:
+        return _ended(table, job, "cancelled", reason, now)
+    records: list[Record] = [] if job.outcome else [Ending(now.wall, job.id, "cancelled", reason, now.uptime)]
+    for task in table.state.tasks[job.id].values():
+        records += cancel_waiting(table, task, reason, now)
+    return records
+
+
+def give_up(table: Table, judged_below: int, now: Now) -> list[Record]:
+    """End the submitted jobs whose --max-wait has run out. Only those with lower ids have had their chance."""
+    records: list[Record] = []
+    for job in table.state.impatient.values():
+        assert job.spec.batch
+        offered = any(id in table.offers for id in (job.id, *table.state.tasks.get(job.id, ())))
+        overdue = now.wall >= job.submitted + (job.spec.batch.max_wait or 0)
+        if overdue and job.id < judged_below and not (job.started or offered):
+            records += cancel_waiting(table, job, GAVE_UP, now)
+    return records
+
+
+def skip(table: Table, sweep: Job, task: int, reason: str, now: Now) -> list[Record]:
+    """Cancel a task that is not a job yet."""
+    if not (sweep.live and sweeps.is_to_come(sweep, task)):
+        return []
+    id = table.state.next_job
+    return [Split(now.wall, id, sweep.id, task, early=True), Ended(now.wall, id, "cancelled", reason)]
 
 
 def cancel(table: Table, job: Job, reason: str, now: Now, *, force: bool = False) -> list[Record]:
     if not job.live:
         return []
+    if job.sweep:
+        running = [task for task in table.state.tasks[job.id].values() if task.lease]
+        ends = [record for task in running for record in cancel(table, task, reason, now, force=force)]
+        return cancel_waiting(table, job, reason, now) + ends
+    if job.outcome == "failed" and _has_retries(job):
+        # Its leftovers are being ended, and it must not be tried again after that.
+        return [Ending(now.wall, job.id, "cancelled", reason, now.uptime if force else job.kill_at or 0)]
     if job.state == "queued" or (force and not job.spec.is_contained):
         return _ended(table, job, "cancelled", reason, now)
     if force:
@@ -83,7 +135,8 @@ def report(table: Table, job: Job, account: Account, others: bool, now: Now) -> 
 
 
 def _client_lost(job: Job) -> tuple[Outcome, str]:
-    return "lost", f"its gpuctl (pid {job.spec.client.pid}) was killed"
+    client = job.spec.client
+    return "lost", f"its gpuctl (pid {client.pid}) was killed" if client else "its keeper was killed"
 
 
 def waiter_gone(table: Table, job: Job, now: Now) -> list[Record]:
@@ -102,9 +155,21 @@ def emptied(table: Table, job: Job, now: Now) -> list[Record]:
 
 
 def rebooted(table: Table, boot_id: str, now: Now) -> list[Record]:
+    """A submitted job that was running starts again. One that waited goes on waiting."""
+    state, why = table.state, "the machine was restarted"
+    # Its last sign of life, so that nobody is charged for the time that the machine was off.
+    then = replace(now, wall=min(now.wall, state.last_at))
     records: list[Record] = []
-    for job in [*table.state.running.values(), *table.state.queue.values()]:
-        records += _ended(table, job, "lost", "the machine was restarted", now)
+    for job in state.jobs.values():
+        batch = job.spec.batch
+        if not job.live or (batch and not job.lease):
+            continue
+        if job.exited or job.outcome not in (None, "lost"):
+            records += _ended(table, job, *_verdict(job.exit_code, job.signal), then)
+        elif batch and batch.restart and table.policy.restart_after_reboot:
+            records.append(Requeued(then.wall, job.id, why, False, job.usage))
+        else:
+            records += _ended(table, job, "lost", why, then)
     return [*records, Booted(now.wall, boot_id)]
 
 

@@ -17,20 +17,29 @@ STARTING = "about to start"
 @dataclass(frozen=True)
 class Wait:
     job: Job
-    place: int
+    place: int | None  # None while it is not in line
     reason: str
 
 
 def waits(table: Table, only: set[int]) -> Iterator[Wait]:
     """The place and reason of each queued job in `only`."""
+    yield from (Wait(job, None, _why_parked(table, job)) for id in only if (job := table.state.parked.get(id)))
     conditions = {gpu: condition(table, gpu) for gpu in table.managed()}
-    left = len(only)
+    left = sum(id in table.state.queue for id in only)
     for place, turn in enumerate(turns(table), start=1):
         if not left:
             return
         if turn.job.id in only:
             left -= 1
             yield Wait(turn.job, place, _reason(table, turn, conditions))
+
+
+def _why_parked(table: Table, job: Job) -> str:
+    if job.held:
+        return f"it is held; `gpuctl update {job.ref} --unhold` lets it go"
+    if job.awaits:
+        return "it waits for job " + ", ".join(_some([table.state.jobs[id].ref for id in job.awaits]))
+    return job.reason or ""
 
 
 def _reason(table: Table, turn: Turn, conditions: dict[Gpu, Condition]) -> str:

@@ -3,10 +3,12 @@
 These classes are also the stored format. A new field needs a default, so that older state still loads.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-Kind = Literal["run", "shell", "request", "adopt"]
+Kind = Literal["run", "shell", "request", "adopt", "submit"]
+Occasion = Literal["start", "end", "fail"]
+Channel = Literal["mail", "webhook"]
 Outcome = Literal["done", "failed", "cancelled", "timeout", "lost"]
 JobState = Literal["queued", "running", "ending"] | Outcome
 
@@ -65,6 +67,7 @@ class Sample:
     mig: bool = False
     memory_lingers: bool = False  # the kernel may keep its memory as a cache after a process exits
     xids: tuple[int, ...] = ()  # since the last reading
+    energy: float | None = None  # joules since the driver was loaded
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +86,39 @@ class Demand:
     gpu_mem: int | None = None
     time: float | None = None
     grace: float | None = None
+    signal: int | None = None  # a warning, sent `signal_before` seconds ahead of the time limit
+    signal_before: float = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Task numbers, `last` included."""
+
+    first: int
+    last: int
+    step: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    spans: tuple[Span, ...]  # in rising order
+    limit: int | None = None  # tasks at a time
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """What only a submitted job has."""
+
+    log: bytes  # its path, which may hold {task}
+    own_log: bool = False  # `log` is only the start of the path, and the job's id completes it
+    after: tuple[int, ...] = ()
+    after_any: tuple[int, ...] = ()
+    retries: int = 0
+    restart: bool = True
+    tty: bool = False
+    max_wait: float | None = None
+    sweep: Sweep | None = None
+    task: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,12 +130,17 @@ class Spec:
     uid: int
     user: str
     demand: Demand
-    client: Process  # the gpuctl that asked
+    client: Process | None  # the gpuctl that waits for it; a submitted job has none
     script: tuple[Process, ...] = ()  # for `request` and `adopt`: the processes that hold the lease
     command: tuple[bytes, ...] = ()
     cwd: bytes | None = None
     name: str | None = None
     inside: tuple[int, ...] = ()  # the jobs whose GPUs the caller's script held when it asked
+    batch: Batch | None = None
+    notify: tuple[Occasion, ...] = ()
+    channels: tuple[Channel, ...] = ()
+    launch: str | None = None  # the name under which its owner's identity and environment are stored
+    stored: int = 0  # their size, and its command's
 
     @property
     def is_contained(self) -> bool:
@@ -126,6 +167,50 @@ class Lease:
     port: int | None = None
     cgroup: str | None = None
     fenced: bool = False  # whether a device filter hides the other GPUs from it
+    begun: float = 0  # uptime
+
+
+@dataclass(frozen=True, slots=True)
+class Stint:
+    """A time for which a job held one set of GPUs."""
+
+    begun: float
+    ended: float
+    gpus: tuple[int, ...]
+
+    @property
+    def gpu_seconds(self) -> float:
+        return max(0, self.ended - self.begun) * len(self.gpus)
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    observed: float = 0  # GPU-seconds for which the use is known
+    busy: float = 0  # those of them in which a kernel ran
+    energy: float | None = None  # joules
+    peak_gpu_memory: int | None = None
+    peak_ram: int | None = None
+
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.observed + other.observed,
+            self.busy + other.busy,
+            other.energy if self.energy is None else self.energy + (other.energy or 0),
+            max(self.peak_gpu_memory or 0, other.peak_gpu_memory or 0) or None,
+            max(self.peak_ram or 0, other.peak_ram or 0) or None,
+        )
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far a sweep has come."""
+
+    last: int = -1  # the tasks up to this one have become jobs
+    early: list[int] = field(default_factory=list)  # and these, out of turn
+    ended: dict[str, int] = field(default_factory=dict)  # how many, by outcome
+    unfinished: list[int] = field(default_factory=list)  # the tasks that ended without success
+    first_failure: int | None = None  # that task's job id
+    gpu_seconds: float = 0
 
 
 @dataclass(slots=True)
@@ -142,8 +227,35 @@ class Job:
     kill_at: float | None = None  # uptime
     exit_code: int | None = None
     signal: int | None = None
-    peak_gpu_memory: int | None = None
     guests: tuple[Process, ...] = ()  # the processes that joined by `exec`
+    warned: bool = False  # its --signal has been sent
+    attempt: int = 1
+    retried: int = 0  # the attempts that --retries paid for
+    held: bool = False
+    awaits: tuple[int, ...] = ()  # the jobs that must end first
+    doomed: str | None = None  # why it never can start
+    parent: int | None = None  # the sweep that it is a task of
+    progress: Progress | None = None
+    stints: tuple[Stint, ...] = ()  # those that are over
+    usage: Usage = Usage()
+
+    @property
+    def sweep(self) -> Sweep | None:
+        return self.spec.batch.sweep if self.spec.batch else None
+
+    @property
+    def task(self) -> int | None:
+        return self.spec.batch.task if self.spec.batch else None
+
+    @property
+    def ref(self) -> str:
+        """The id as people write it: 12.3 for task 3 of sweep 12."""
+        return f"{self.parent}.{self.task}" if self.parent else str(self.id)
+
+    @property
+    def open_since(self) -> float:
+        """When the stint that is under way began."""
+        return max(self.started or 0, self.stints[-1].ended if self.stints else 0)
 
     @property
     def live(self) -> bool:
@@ -163,7 +275,7 @@ class Job:
 
     @property
     def label(self) -> str:
-        return f"{self.spec.user} #{self.id}"
+        return f"{self.spec.user} #{self.ref}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -173,6 +285,15 @@ class Vacancy:
     job: int
     baseline: int | None
     after: int  # only a reading begun after this event counts
+
+
+@dataclass(frozen=True, slots=True)
+class Letter:
+    """A notification that has yet to be delivered."""
+
+    job: int
+    occasion: Occasion
+    channel: Channel
 
 
 @dataclass(frozen=True, slots=True)
@@ -199,4 +320,21 @@ class EventFilter:
             self.job in (None, event.job)
             and self.user in (None, event.user)
             and (self.since is None or event.time >= self.since)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class JobFilter:
+    """Picks ended jobs. With `tasks`, a sweep's tasks stand in its place."""
+
+    user: str | None = None
+    since: float | None = None
+    tasks: bool = False
+
+    def passes(self, job: Job) -> bool:
+        return (
+            job.ended is not None
+            and not (job.sweep if self.tasks else job.parent)
+            and self.user in (None, job.spec.user)
+            and (self.since is None or job.ended >= self.since)
         )

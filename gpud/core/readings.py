@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpud.core import health
+from gpud.core import health, metering
 from gpud.core.conditions import awaits_reading, condition, leftover
 from gpud.core.model import Gpu, Now, Reading, Sample
 from gpud.core.records import Cleared, Inventory, Noted, Record
@@ -31,7 +31,7 @@ def observe(table: Table, reading: Reading, begun_before_event: int, now: Now) -
     if gpus != table.state.gpus:
         records.append(Inventory(now.wall, tuple(gpus.values())))
     records += [Cleared(now.wall, uuid) for uuid in table.state.vacancies if not leftover(table, uuid)]
-    _track_peaks(table)
+    metering.take_in(table, now)
     return records + health.xids(table, now)
 
 
@@ -55,16 +55,6 @@ def _inventory(table: Table) -> dict[str, Gpu]:
         if uuid not in gpus and missed:
             gpus[uuid] = gpu
     return gpus
-
-
-def _track_peaks(table: Table) -> None:
-    used: dict[int, int] = {}
-    for uuid, job in table.state.owners.items():
-        for tenant in table.tenants(uuid):
-            if tenant.memory is not None and table.job_of(tenant, uuid) is job:
-                used[job.id] = used.get(job.id, 0) + tenant.memory
-    for id, memory in used.items():
-        table.peaks[id] = max(memory, table.peaks.get(id, 0))
 
 
 def news(table: Table, now: Now) -> list[Record]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 from gpud.core import plain
-from gpud.core.model import Gpu, Lease, Outcome, Process, Spec
+from gpud.core.model import Gpu, Lease, Letter, Outcome, Process, Spec, Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,30 @@ class Queued:
     at: float
     job: int
     spec: Spec
+    awaits: tuple[int, ...] = ()
+    doomed: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Split:
+    """A task of a sweep becomes a job."""
+
+    at: float
+    job: int
+    sweep: int
+    task: int
+    early: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Updated:
+    """None leaves a thing as it is."""
+
+    at: float
+    job: int
+    user: str
+    time: float | None = None
+    held: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +63,20 @@ class Started:
     lease: Lease
     uid: int
     key: str
+    command: tuple[bytes, ...] | None = None  # for a line of a --file, which only the runner reads
+
+
+@dataclass(frozen=True, slots=True)
+class Warned:
+    at: float
+    job: int
+
+
+@dataclass(frozen=True, slots=True)
+class Measured:
+    at: float
+    job: int
+    usage: Usage
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +124,26 @@ class Ended:
     job: int
     outcome: Outcome
     reason: str
-    peak_gpu_memory: int | None = None
+    usage: Usage | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Requeued:
+    """An attempt is over, and the job waits for its next."""
+
+    at: float
+    job: int
+    reason: str
+    retry: bool  # whether it counts against --retries
+    usage: Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Posted:
+    """A letter has been delivered, or given up on."""
+
+    at: float
+    letter: Letter
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,9 +202,9 @@ class Repaired:
     next_job: int
 
 
-JobRecord = Started | Joined | Exited | Ending | Released | Ended
+JobRecord = Updated | Started | Warned | Measured | Joined | Exited | Ending | Released | Ended | Requeued
 GpuRecord = Inventory | Cleared | Faulted | Drained | Restored
-Record = Booted | Queued | JobRecord | GpuRecord | Noted | Repaired
+Record = Booted | Queued | Split | JobRecord | GpuRecord | Posted | Noted | Repaired
 
 _BY_NAME: dict[str, type[Record]] = {kind.__name__.lower(): kind for kind in get_args(Record)}
 

@@ -5,6 +5,7 @@ It keeps none while it depends on a GPU that no job's end will free (busy, stuck
 A script that holds GPUs and asks for more may take kept ones, or it and their keeper could wait for each other.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -50,7 +51,7 @@ def turns(table: Table) -> Iterator[Turn]:
     coming = [gpu for gpu in coming if gpu.uuid not in table.state.drains]
     kept: dict[str, Job] = {}
     taken: set[str] = set()  # kept by those who start now
-    for job in table.state.queue.values():
+    for job in table.state.queue:
         demand = job.spec.demand
         usable = [gpu for gpu in free if suits(gpu, demand) and has_room(table, gpu, demand)]
         turn = Turn(job, [gpu for gpu in usable if gpu.uuid not in kept], kept)
@@ -87,12 +88,13 @@ def make_offers(table: Table, now: Now) -> list[Job]:
 def arrive(table: Table, job: Job, now: Now) -> None:
     """The job's gpuctl has shown that it is listening. A job that needs no GPU need not wait for one."""
     table.absent.discard(job.id)
-    if not job.spec.demand.gpus and not table.unwritable:
+    if not job.spec.demand.gpus and not table.unwritable and job.id in table.state.queue:
         _offer(table, job, (), now)
 
 
 def _offer(table: Table, job: Job, uuids: tuple[str, ...], now: Now) -> None:
-    table.offers[job.id] = Offer(uuids, expires=now.uptime + OFFER_SECONDS)
+    # The daemon starts a submitted job's runner itself, and has its own deadline for that.
+    table.offers[job.id] = Offer(uuids, expires=math.inf if job.spec.batch else now.uptime + OFFER_SECONDS)
 
 
 def expire_offers(table: Table, now: Now) -> bool:
@@ -108,7 +110,7 @@ def start(table: Table, job: Job, holders: tuple[Process, ...], command: Process
     """Turn the job's offer into a lease. None, and no offer is left, if it has lapsed or gone bad."""
     made = table.offers.get(job.id)
     grantable = {gpu.uuid: gpu for gpu in table.managed() if unleased(table, gpu).state == "free"}
-    if made is None or not all(uuid in grantable for uuid in made.uuids):
+    if made is None or job.id not in table.state.queue or not all(uuid in grantable for uuid in made.uuids):
         table.offers.pop(job.id, None)
         return None
     demand = job.spec.demand
@@ -119,6 +121,7 @@ def start(table: Table, job: Job, holders: tuple[Process, ...], command: Process
         command=command,
         deadline=None if demand.time is None else now.uptime + demand.time,
         port=_port(table, job) if command else None,
+        begun=now.uptime,
     )
     return Started(now.wall, job.id, lease, job.spec.uid, job.spec.key)
 

@@ -2,14 +2,18 @@
 
     queued -> running -> ending -> done | failed | cancelled | timeout | lost
 
-A job may skip `running` and `ending`, but never goes back. A GPU is in at most one live lease. When it
-leaves a lease it becomes a vacancy, and stays one until a reading clears it.
+A job may skip `running` and `ending`. Only a submitted job goes back, to `queued`, for another attempt. A sweep
+is `queued` until it ends. A GPU is in at most one live lease. When it leaves
+a lease it becomes a vacancy, and stays one until a reading clears it.
 """
 
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
-from gpuctl.units import commas, count
-from gpud.core.model import Event, Gpu, Hold, Job, Vacancy
+from gpuctl.units import commas, count, format_time
+from gpud.core import sweeps
+from gpud.core.model import Event, Gpu, Hold, Job, Letter, Occasion, Progress, Spec, Stint, Vacancy
+from gpud.core.queue import Queue
 from gpud.core.records import (
     Booted,
     Cleared,
@@ -22,23 +26,37 @@ from gpud.core.records import (
     Inventory,
     JobRecord,
     Joined,
+    Measured,
     Noted,
+    Posted,
     Queued,
     Record,
     Released,
     Repaired,
+    Requeued,
     Restored,
+    Split,
     Started,
+    Updated,
+    Warned,
 )
 
 _APPLIES_TO = {
+    Updated: ("queued", "running"),
     Started: ("queued",),
+    Warned: ("running",),
+    Measured: ("running", "ending"),
     Joined: ("running",),
     Exited: ("running", "ending"),
     Ending: ("running", "ending"),
     Released: ("running", "ending"),
     Ended: ("queued", "running", "ending"),
+    Requeued: ("running", "ending"),
 }
+
+
+def _ends_sweep(job: Job, record: Record) -> bool:
+    return isinstance(record, Ending) and job.live and job.sweep is not None
 
 
 class IllegalRecord(Exception):
@@ -58,6 +76,25 @@ class Snapshot:
     faults: dict[str, str] = field(default_factory=dict)
     drains: dict[str, str] = field(default_factory=dict)
     let_go: bool = False
+    letters: tuple[Letter, ...] = ()
+    last_at: float = 0
+
+
+def load_of(job: Job) -> dict[str, int]:
+    """What a live job counts for against its owner's caps. `watched` are those that no GPU keeps from running."""
+    if job.parent:
+        return {}
+    at_once = min(job.sweep.limit or sweeps.MAX_TASKS, sweeps.size(job.sweep)) if job.sweep else 1
+    watched = 0 if job.spec.batch and job.spec.demand.gpus else at_once
+    return {"jobs": 1, "bytes": job.spec.stored, "watched": watched}
+
+
+def doom(spec: Spec, ended: Job) -> str | None:
+    """Why the end of a job that `spec` depends on means that it never can start."""
+    if ended.state == "done" or not (spec.batch and ended.id in spec.batch.after):
+        return None
+    how = {"failed": "failed", "timeout": "timed out"}.get(ended.state, f"was {ended.state}")
+    return f"it was to run after job {ended.ref}, which {how}"
 
 
 class State:
@@ -70,13 +107,23 @@ class State:
         self.faults = dict(snapshot.faults)  # reasons by UUID, as are the drains
         self.drains = dict(snapshot.drains)
         self.let_go = snapshot.let_go
-        self.jobs = {job.id: job for job in snapshot.jobs}
+        self.letters = dict.fromkeys(snapshot.letters)
+        self.last_at = snapshot.last_at  # the time of the last record
         self.events: list[Event] = []
-        # Indexes into `jobs`.
-        self.queue = {job.id: job for job in snapshot.jobs if job.state == "queued"}
-        self.running = {job.id: job for job in snapshot.jobs if job.state != "queued"}
+        self.jobs: dict[int, Job] = {}
+        # Indexes into `jobs`. Each live job is in one of the first three.
+        self.queue = Queue()
+        self.parked: dict[int, Job] = {}  # held, waiting for other jobs, or a sweep
+        self.running: dict[int, Job] = {}
         self.owners = {hold.uuid: job for job in snapshot.jobs for hold in job.holds}
-        self.by_key = {(job.spec.uid, job.spec.key): job for job in snapshot.jobs}
+        self.by_key: dict[tuple[int, str], Job] = {}
+        self.tasks: dict[int, dict[int, Job]] = {}  # the live ones, of each live sweep
+        self.dependants: defaultdict[int, list[Job]] = defaultdict(list)
+        self.impatient: dict[int, Job] = {}  # submitted with --max-wait
+        self.unsettled: set[int] = set()  # see sequels.py
+        self.loads: defaultdict[int, Counter[str]] = defaultdict(Counter)  # by uid
+        for job in snapshot.jobs:
+            self._add(job)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(
@@ -89,6 +136,8 @@ class State:
             dict(self.faults),
             dict(self.drains),
             self.let_go,
+            tuple(self.letters),
+            self.last_at,
         )
 
     def forget_past(self) -> None:
@@ -99,12 +148,14 @@ class State:
 
     def check(self, record: Record) -> None:
         """Raise IllegalRecord unless `record` can be applied."""
-        if isinstance(record, Queued) and record.job in self.jobs:
+        if isinstance(record, Queued | Split) and record.job in self.jobs:
             raise IllegalRecord(f"job id {record.job} is in use")
+        if isinstance(record, Split) and record.sweep not in self.tasks:
+            raise IllegalRecord(f"task {record.task} of job {record.sweep}, which is no live sweep")
         if not isinstance(record, JobRecord):
             return
         job = self.jobs.get(record.job)
-        if job is None or job.state not in _APPLIES_TO[type(record)]:
+        if job is None or not (job.state in _APPLIES_TO[type(record)] or _ends_sweep(job, record)):
             story = "; ".join(event.text for event in self.events if event.job == record.job)
             now = job.state if job else "unknown"
             raise IllegalRecord(f"{type(record).__name__} for job {record.job}, which is {now} ({story})")
@@ -115,6 +166,7 @@ class State:
 
     def apply(self, record: Record) -> None:
         self.check(record)
+        self.last_at = record.at
         match record:
             case Booted():
                 self.boot_id, self.let_go = record.boot_id, False
@@ -124,20 +176,70 @@ class State:
             case Repaired():
                 self.next_job = max(self.next_job, record.next_job)
                 self._log(record.at, "repaired", "the journal was repaired", None, None, ())
+            case Posted():
+                self.letters.pop(record.letter, None)
             case Queued():
-                job = Job(record.job, record.spec, submitted=record.at)
-                self.jobs[job.id] = self.queue[job.id] = self.by_key[job.spec.uid, job.spec.key] = job
-                self.next_job = max(self.next_job, job.id + 1)
-                self._tell(job, record.at, "queued", f"asked for {count(job.spec.demand.gpus, 'GPU')}")
+                job = Job(record.job, record.spec, record.at, awaits=record.awaits, doomed=record.doomed)
+                job.progress = Progress() if job.sweep else None
+                self._add(job)
+                each = f" for each of {count(sweeps.size(job.sweep), 'task')}" if job.sweep else ""
+                self._tell(job, record.at, "queued", f"asked for {count(job.spec.demand.gpus, 'GPU')}{each}")
+            case Split():
+                self._split(self.jobs[record.sweep], record)
             case _ if isinstance(record, JobRecord):
-                self._advance(self.jobs[record.job], record)
+                job = self.jobs[record.job]
+                self._advance(job, record)
+                self._file(job)
             case _:
                 self._change_gpus(record)
+
+    def _add(self, job: Job) -> None:
+        self.jobs[job.id] = self.by_key[job.spec.uid, job.spec.key] = job
+        self.next_job = max(self.next_job, job.id + 1)
+        self.loads[job.spec.uid].update(load_of(job))
+        if job.sweep:
+            self.tasks[job.id] = {}
+        if job.parent in self.tasks:
+            self.tasks[job.parent][job.id] = job
+        if not all(id in self.jobs and self.jobs[id].live for id in job.awaits):
+            job.awaits, job.doomed = (), "a job that it was to run after was lost in a repair of the journal"
+        for id in job.awaits:
+            self.dependants[id].append(job)
+        self._file(job)
+
+    def _file(self, job: Job) -> None:
+        """Put a job that is new or has changed in the index where it now belongs."""
+        self.queue.discard(job)
+        self.parked.pop(job.id, None)
+        if job.live and job.lease:
+            self.running[job.id] = job
+        else:
+            self.running.pop(job.id, None)
+            if job.live and (job.sweep or job.held or job.awaits or job.doomed):
+                self.parked[job.id] = job
+            elif job.live:
+                self.queue.add(job)
+        self.impatient.pop(job.id, None)
+        if job.live and not (job.lease or job.stints) and job.spec.batch and job.spec.batch.max_wait is not None:
+            self.impatient[job.id] = job
+        if job.parent or job.sweep or job.doomed:
+            self.unsettled.add(job.parent or job.id)
+
+    def _split(self, sweep: Job, record: Split) -> None:
+        assert sweep.progress
+        if record.early:
+            sweep.progress.early.append(record.task)
+        else:
+            sweep.progress.last = record.task
+        task = sweeps.task_of(sweep, record.task, record.job)
+        self._add(task)
+        self._tell(task, record.at, "queued", f"queued as task {task.ref}")
 
     def _change_gpus(self, record: GpuRecord) -> None:
         match record:
             case Inventory():
                 self.gpus = {gpu.uuid: gpu for gpu in record.gpus}
+                self.unsettled.update(self.tasks)
             case Cleared():
                 self.vacancies.pop(record.uuid, None)
             case Faulted():
@@ -163,38 +265,86 @@ class State:
 
     def _advance(self, job: Job, record: JobRecord) -> None:
         match record:
+            case Updated():
+                self._update(job, record)
+            case Warned():
+                job.warned = True
+                self._tell(job, record.at, "warned", "warned of its time limit")
+            case Measured():
+                job.usage = record.usage
             case Started():
-                job.state, job.started, job.lease = "running", record.at, record.lease
-                self.running[job.id] = self.queue.pop(job.id)
+                job.state, job.started, job.lease, job.reason = "running", record.at, record.lease, None
+                if record.command:
+                    job.spec = replace(job.spec, command=record.command)
+                if job.attempt == 1:
+                    self._write(job, "start")
+                if (sweep := self.jobs.get(job.parent or 0)) and sweep.started is None:
+                    sweep.started = record.at
+                    self._write(sweep, "start")
                 for hold in job.holds:
                     self.owners[hold.uuid] = job
                     self.vacancies.pop(hold.uuid, None)
                 where = f"on GPU {commas(job.indices)}" if job.holds else "with no GPU"
-                self._tell(job, record.at, "started", f"started {where}")
+                self._tell(
+                    job, record.at, "started", f"started {where}" + f", attempt {job.attempt}" * (job.attempt > 1)
+                )
             case Joined():
                 job.guests = record.guests
                 self._tell(job, record.at, "joined", f"joined by pid {record.guests[-1].pid}")
             case Exited():
                 job.exit_code, job.signal = record.exit_code, record.signal
             case Ending():
-                job.state, job.kill_at = "ending", record.kill_at
+                job.state, job.kill_at = "ending" if job.lease else "queued", record.kill_at
                 job.outcome, job.reason = record.outcome, record.reason
                 self._tell(job, record.at, "ending", f"ending ({record.reason})")
             case Released():
                 assert job.lease
                 given = [hold for hold in job.holds if hold.uuid in record.uuids]
-                self._vacate(job, given)
+                self._vacate(job, given, record.at)
                 self._tell(job, record.at, "released", f"gave back GPU {commas(h.index for h in given)}")
                 job.lease = replace(job.lease, holds=tuple(h for h in job.holds if h not in given))
+            case Requeued():
+                self._vacate(job, list(job.holds), record.at)
+                self._tell(job, record.at, "requeued", f"{record.reason}; queued again")
+                job.state, job.attempt, job.retried = "queued", job.attempt + 1, job.retried + record.retry
+                job.lease = job.started = job.outcome = job.reason = job.kill_at = job.exit_code = job.signal = None
+                job.usage, job.guests, job.warned = record.usage, (), False
             case Ended():
                 job.state = job.outcome = record.outcome
-                job.ended, job.reason, job.peak_gpu_memory = record.at, record.reason, record.peak_gpu_memory
-                self.queue.pop(job.id, None)
-                self.running.pop(job.id, None)
-                self._vacate(job, list(job.holds))
+                job.ended, job.reason, job.usage = record.at, record.reason, record.usage or job.usage
+                self._vacate(job, list(job.holds), record.at)
                 self._tell(job, record.at, record.outcome, record.reason)
+                self._pass_on_end(job)
 
-    def _vacate(self, job: Job, holds: list[Hold]) -> None:
+    def _update(self, job: Job, record: Updated) -> None:
+        changes = []
+        if record.time is not None:
+            job.spec, job.warned = replace(job.spec, demand=replace(job.spec.demand, time=record.time)), False
+            job.lease = job.lease and replace(job.lease, deadline=job.lease.begun + record.time)
+            changes.append(f"time limit set to {format_time(record.time)}")
+        if record.held is not None:
+            job.held = record.held
+            changes.append("held" if job.held else "let go")
+        self._tell(job, record.at, "updated", f"{' and '.join(changes)} by {record.user}")
+
+    def _pass_on_end(self, job: Job) -> None:
+        self.loads[job.spec.uid].subtract(load_of(job))
+        self._write(job, "fail" if job.state != "done" and "fail" in job.spec.notify else "end")
+        self.tasks.pop(job.id, None)
+        if job.parent and self.tasks.get(job.parent, {}).pop(job.id, None):
+            sweeps.count_in(self.jobs[job.parent], job)
+        for other in self.dependants.pop(job.id, ()):
+            other.awaits = tuple(id for id in other.awaits if id != job.id)
+            other.doomed = other.doomed or doom(other.spec, job)
+            self._file(other)
+
+    def _write(self, job: Job, occasion: Occasion) -> None:
+        if occasion in job.spec.notify:
+            self.letters |= dict.fromkeys(Letter(job.id, occasion, channel) for channel in job.spec.channels)
+
+    def _vacate(self, job: Job, holds: list[Hold], at: float) -> None:
+        if job.lease:
+            job.stints += (Stint(job.open_since, at, tuple(job.indices)),)
         for hold in holds:
             del self.owners[hold.uuid]
             self.vacancies[hold.uuid] = Vacancy(job.id, hold.baseline, after=self.next_event)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from gpud.core.model import Gpu, Job, Process, Sample, Tenant
+from gpud.core.model import Gpu, Job, Process, Sample, Tenant, Usage
 from gpud.core.state import State
 
 
@@ -14,6 +14,7 @@ class Policy:
     grace: float = 30
     max_grace: float = 600
     fatal_xids: tuple[int, ...] | None = None  # None for the usual ones
+    restart_after_reboot: bool = True
 
 
 @dataclass(frozen=True)
@@ -28,13 +29,15 @@ class Offer:
 class Table:
     state: State
     policy: Policy = field(default_factory=Policy)
+    most_watched: int = 4096  # live jobs of one user that cost the daemon descriptors
 
     # From the last reading.
     samples: dict[str, Sample] = field(default_factory=dict)
     problem: str | None = "the GPUs have not been read yet"
     read_after: int = 0  # the reading began after every event with a lower number
     seen: set[str] = field(default_factory=set)  # the GPUs that any reading has listed
-    peaks: dict[int, int] = field(default_factory=dict)
+    usage: dict[int, Usage] = field(default_factory=dict)  # of running jobs, newer than their own
+    metered: dict[str, tuple[float, float | None]] = field(default_factory=dict)  # when, and the energy then
     troubles: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # see readings.py
     trespassers: set[tuple[str, Process]] = field(default_factory=set)  # those already reported
 
@@ -85,10 +88,13 @@ class Table:
             return owner
         return next(iter(jobs), None)
 
+    def usage_of(self, job: Job) -> Usage:
+        return self.usage.get(job.id, job.usage)
+
     def forget(self, job: int) -> None:
         """Drop what was kept for a job that has started or ended."""
         self.offers.pop(job, None)
-        self.peaks.pop(job, None)
+        self.usage.pop(job, None)
         self.absent.discard(job)
 
 

@@ -156,6 +156,7 @@ class Nvml:
             rates = _extra(pynvml.nvmlDeviceGetUtilizationRates, handle)
             mig = _extra(pynvml.nvmlDeviceGetMigMode, handle)
             minor = _extra(pynvml.nvmlDeviceGetMinorNumber, handle)
+            millijoules = _extra(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
             self._xids.watch(index, handle)
             return Sample(
                 index,
@@ -163,6 +164,7 @@ class Nvml:
                 memory_used=used,
                 utilization=rates.gpu if rates else None,
                 tenants=tenants,
+                energy=None if millijoules is None else millijoules / 1000,
                 fault=_pending_recovery(handle),
                 mig=bool(mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
                 # This call works only where the GPU's memory is a NUMA node, as on Grace.

@@ -3,23 +3,20 @@
 import asyncio
 import socket
 import subprocess
-import sys
 import time
 
 from gpuctl import wire
 from gpuctl.units import format_time
 from gpud.core import plain
 from gpud.core.model import Reading
+from gpud.host import deputy
 
 # Without persistence mode, the first reading wakes each GPU, which takes seconds apiece.
 FIRST_READING_FACTOR = 6
 MAX_UNKILLABLE = 2
 FIRST_RETRY, LAST_RETRY = 0.5, 15.0
 
-# It imports what the daemon does and nothing from the working folder, however the daemon was started.
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv.pop(1).split(':'); from gpud.devices.probe import main; main(*sys.argv[1:])"
-)
+_PROBE = "from gpud.devices.probe import main; main(*sys.argv[1:])"
 
 
 class Prober:
@@ -57,10 +54,7 @@ class Prober:
         return reading
 
     def _spawn(self) -> subprocess.Popen[bytes]:
-        path = ":".join(entry for entry in sys.path if entry)
-        command = [sys.executable, "-I", "-S", "-c", _BOOTSTRAP, path, *filter(None, [self._simulate])]
-        if sys.dont_write_bytecode:
-            command.insert(1, "-B")
+        command = deputy.python(_PROBE, *filter(None, [self._simulate]))
         self._socket.close()
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)

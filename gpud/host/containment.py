@@ -62,6 +62,18 @@ class Containment:
                 return Placement(None, f"a cgroup cannot be made in {self.base.path} ({error.strerror or error})")
             return Placement(group, filter_problem=filter_problem)
 
+    @property
+    def keepers(self) -> Cgroup:
+        return self.base / "keepers"
+
+    def shelter(self, pid: int) -> None:
+        """Move a child of the daemon to where a restart of the service does not reach it."""
+        if self._unit:
+            with self._lock:
+                self._make_base()
+                self.keepers.path.mkdir(exist_ok=True)
+                (self.keepers.path / "cgroup.procs").write_text(str(pid))
+
     def sweep(self) -> set[str]:
         """Remove the cgroups that are empty, whichever daemon made them. Returns those that remain."""
         with self._lock:
@@ -84,6 +96,9 @@ class Containment:
                 return
         options = ["--quiet", "--scope", "--collect", f"--unit={self._unit}", f"--slice={SLICE}"]
         properties = ["--property=Delegate=yes", "--property=TasksMax=infinity", "--description=GPU jobs"]
+        # At shutdown the daemon stops first, or it would take the jobs for failed and start others. The file
+        # systems stop last, so that a job can save a checkpoint.
+        properties += ["--property=After=remote-fs.target", *(f"--property=Before={unit}" for unit in _own_service())]
         command = ["systemd-run", *options, *properties, "cat"]
         # The last scope of this name may still be on its way out.
         for _ in range(4):
@@ -114,6 +129,10 @@ class Containment:
         finally:
             watchdog.cancel()
         self._anchor = anchor
+
+
+def _own_service() -> list[str]:
+    return [name for name in (procfs.cgroup("self") or "").split("/")[-1:] if name.endswith(".service")]
 
 
 def _fence(group: Cgroup, minors: list[int]) -> str | None:

@@ -99,7 +99,7 @@ class Watch:
             self._drop(fd)
 
 
-async def deaths(processes: Iterable[Process], timeout: float) -> None:
+async def deaths(processes: Iterable[Process], timeout: float | None) -> None:
     """Wait until all of `processes` have died, or the time is up."""
     done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
     watch = Watch(processes, lambda: done.set_result(None))

@@ -49,10 +49,20 @@ def stat(pid: int) -> Stat | None:
     return Stat(Process(pid, int(fields[19])), name, int(fields[1]), dead)
 
 
-def status(pid: int | str, key: bytes) -> list[int] | None:
-    """The numbers on one line of /proc/PID/status."""
+def status_words(pid: int | str, key: bytes) -> list[bytes] | None:
+    """One line of /proc/PID/status."""
     _, found, rest = (read(pid, "status") or b"").partition(b"\n" + key + b":")
-    return [int(word) for word in rest.partition(b"\n")[0].split()] if found else None
+    return rest.partition(b"\n")[0].split() if found else None
+
+
+def status(pid: int | str, key: bytes) -> list[int] | None:
+    words = status_words(pid, key)
+    return None if words is None else [int(word) for word in words if word != b"kB"]
+
+
+def handles(pid: int, number: int) -> bool:
+    """Whether the process has a handler for a signal, or blocks it in order to wait for it."""
+    return any(int((status_words(pid, key) or [b"0"])[0], 16) >> (number - 1) & 1 for key in (b"SigCgt", b"SigBlk"))
 
 
 def lineage(pid: int) -> tuple[Process, ...]:

@@ -1,4 +1,4 @@
-"""Finds and signals the processes of a job that is ending: those in its cgroup, and those that descend from it.
+"""Finds and signals the processes of a job: those in its cgroup, and those that descend from it.
 
 Descent serves where there is no cgroup, and for a process that has left it. The job's keeper adopts every
 orphan, so all of them are below it, `setsid` or not. If the keeper is killed, gpuctl adopts them. Only if
@@ -27,8 +27,21 @@ class Tree:
         self._known: set[Process] = set()
         self._seen: set[Process] = set()  # while the job ran
 
-    async def remember(self) -> None:
-        self._seen = await in_thread(lambda: _below({self._keeper, *self._seen}) - {self._keeper})
+    async def remember(self) -> int:
+        """Note the job's processes, and return their resident memory."""
+
+        def look() -> int:
+            self._seen = _below({self._keeper, *self._job.guests, *self._seen}) - {self._keeper}
+            return sum((procfs.status(process.pid, b"VmRSS") or [0])[0] for process in self._seen) << 10
+
+        return await in_thread(look)
+
+    async def warn(self, number: int) -> None:
+        """Signal those that are ready for it. It would kill the others, such as the shell of a run.sh."""
+        ready = [process for process in await self._scan() if procfs.handles(process.pid, number)]
+        command = self._job.lease.command if self._job.lease else None
+        for process in ready or filter(None, [command]):
+            pidfd.send(process, number)
 
     async def _scan(self) -> set[Process]:
         def find() -> set[Process]:
@@ -101,7 +114,7 @@ def _descendants(job: Job, known: set[Process]) -> set[Process]:
     roots = [process for process in (job.lease.command, *job.guests, *known) if process in living]
     if keeper in living:
         roots += children[keeper.pid]
-    elif job.spec.client in living:
+    elif job.spec.client and job.spec.client in living:
         roots += [child for child in children[job.spec.client.pid] if _is_later(child, keeper)]
     if not job.lease.cgroup and (job.guests or not living & {keeper, job.spec.client}):
         roots += [process for process in living if _is_later(process, keeper) and _is_marked(process, job)]

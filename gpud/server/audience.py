@@ -4,7 +4,7 @@ import asyncio
 
 from gpud.core.explain import STARTING, waits
 from gpud.core.model import Job
-from gpud.core.records import Ended, Ending, Noted, Record
+from gpud.core.records import Ended, Ending, Noted, Record, Requeued
 from gpud.server.connection import Connection, Message
 from gpud.server.ledger import Ledger
 
@@ -17,7 +17,7 @@ class Audience:
     def __init__(self, ledger: Ledger) -> None:
         self._table = ledger.table
         self._clients: dict[int, Connection] = {}
-        self._told: dict[int, tuple[int, str]] = {}
+        self._told: dict[int, tuple[int | None, str]] = {}
         self._undelivered: dict[int, list[str]] = {}  # for keepers that have yet to reconnect
         self._timer: asyncio.TimerHandle | None = None
         # Waiters that no reading has been begun for. Telling them to wait could be wrong.
@@ -52,22 +52,22 @@ class Audience:
                     client.notify("message", {"text": record.text})
                 else:
                     self._undelivered[id] = [*self._undelivered.get(id, ()), record.text][-MAX_UNDELIVERED:]
-        if isinstance(record, Ending | Ended):
+        if isinstance(record, Ending | Ended | Requeued):
             job = self._table.state.jobs[record.job]
             self.tell(job, "standing", self.standing(job))
-        if isinstance(record, Ended):
+        if isinstance(record, Ended | Requeued):
             self._clients.pop(record.job, None)
             self._told.pop(record.job, None)
             self._undelivered.pop(record.job, None)
             self.unjudged.discard(record.job)
 
     def explain_soon(self) -> None:
-        if self._timer is None and self._table.state.queue:
+        if self._timer is None and (self._table.state.queue or self._table.state.parked):
             self._timer = asyncio.get_running_loop().call_later(GATHER_SECONDS, self._explain)
 
     def _explain(self) -> None:
         self._timer = None
-        waiting = self._clients.keys() & self._table.state.queue.keys()
+        waiting = self._clients.keys() - self._table.state.running.keys()
         for wait in waits(self._table, waiting if self._table.paused else waiting - self.unjudged):
             if wait.reason != STARTING and self._told.get(wait.job.id) != (wait.place, wait.reason):
                 self._told[wait.job.id] = wait.place, wait.reason

@@ -14,6 +14,7 @@ from gpud.server.enforcer import Enforcer
 from gpud.server.granter import Granter
 from gpud.server.ledger import Ledger
 from gpud.settings import Settings
+from gpud.store.launches import Launches
 
 
 @dataclass
@@ -23,7 +24,8 @@ class Parts:
     audience: Audience
     accounts: Accounts
     enforcer: Enforcer
-    per_user: int  # the most connections, and the most live jobs, that one user may have
+    launches: Launches
+    log_prefix: bytes | None  # where logs go by default, if not to their owner's home
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # pulsed at each record
     starting: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while a job is being contained
 

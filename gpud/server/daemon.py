@@ -15,20 +15,23 @@ from typing import Any
 
 from gpuctl.wire import Refusal
 from gpud import settings as settings_file
-from gpud.core import endings
-from gpud.core.records import Ended, Noted, Record
+from gpud.core import endings, metering
+from gpud.core.records import Ended, Noted, Record, Requeued
 from gpud.core.table import Table
 from gpud.devices.prober import Prober
 from gpud.host import procfs
 from gpud.host.accounts import Accounts
 from gpud.host.systemd import Systemd
+from gpud.host.threads import in_thread
 from gpud.server import peer, verbs, views
 from gpud.server.audience import Audience
 from gpud.server.connection import Connection
 from gpud.server.context import Parts
 from gpud.server.enforcer import Enforcer
 from gpud.server.granter import Granter
+from gpud.server.launcher import Launcher
 from gpud.server.ledger import Ledger
+from gpud.server.postman import Postman
 from gpud.server.supervisor import Supervisor
 from gpud.settings import Settings
 from gpud.store.store import Store
@@ -37,6 +40,8 @@ log = logging.getLogger(__name__)
 
 FIRST_READING_PATIENCE = 3.0
 TICK_SECONDS = 1.0
+CHECKPOINT_SECONDS = 300.0
+TIDY_SECONDS = 3600.0
 MAX_PER_USER = 4096
 
 
@@ -54,6 +59,7 @@ class Options:
     state_dir: Path
     simulate: str | None
     shared: bool  # whether it serves everyone, or only its own user
+    log_prefix: bytes | None = None
 
 
 class Daemon:
@@ -65,12 +71,15 @@ class Daemon:
         self._connections: Counter[int] = Counter()
         self._prober = Prober(options.simulate)
 
-        self.table = Table(store.state, settings.policy)
+        self.table = Table(store.state, settings.policy, most_watched=_share_of_descriptors())
         self.ledger = Ledger(store, self.table)
         accounts, audience = Accounts(), Audience(self.ledger)
-        granter = Granter(self.ledger, audience, self._prober, accounts, settings)
         self._enforcer = Enforcer(self.table, settings, options.state_dir, options.shared)
-        self._parts = Parts(self.ledger, granter, audience, accounts, self._enforcer, _share_of_descriptors())
+        self._launcher = Launcher(self.ledger, self._enforcer, store.folder, options.socket, self._spawn)
+        launches = self._launcher.launches
+        granter = Granter(self.ledger, audience, self._launcher, self._prober, accounts, settings)
+        self._parts = Parts(self.ledger, granter, audience, accounts, self._enforcer, launches, options.log_prefix)
+        self._postman = Postman(self.ledger, launches, lambda: granter.settings, self._spawn)
         self._supervisor = Supervisor(self.ledger, self._spawn)
         self.ledger.listeners.append(self._on_record)
 
@@ -81,14 +90,19 @@ class Daemon:
         self._loop.add_signal_handler(signal.SIGTERM, self.stop)
         self._loop.add_signal_handler(signal.SIGINT, self.stop)
         self._loop.add_signal_handler(signal.SIGHUP, lambda: self._spawn(self._reload()))
+        self._launcher.read_receipts()
         if (boot_id := procfs.boot_id()) != self.table.state.boot_id:
             self.ledger.record(endings.rebooted(self.table, boot_id, procfs.now()))
+        self.ledger.record([])
         self._supervisor.resume()
+        self._postman.collect()
         self._spawn(self._parts.granter.run())
         await self._parts.granter.fresh(FIRST_READING_PATIENCE)
         await self._enforcer.configure(self._parts.settings)
         self._listen(listening)
         self._spawn(self._tick())
+        self._spawn(self._checkpoint())
+        self._spawn(self._tidy())
         self._spawn(self._supervisor.keep_track(lambda: self._parts.settings.poll))
         self._show_status()
         self._systemd.notify("READY=1")
@@ -108,6 +122,7 @@ class Daemon:
             self._prober.let_go()
         await self._enforcer.sweep()
         # As the journal's last frame, this also keeps damage to the one before from passing for a torn write.
+        self.ledger.record(metering.checkpoint(self.table, procfs.now()))
         self.ledger.record([Noted(procfs.now().wall, "stopped", "gpud stopped; running jobs go on")])
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -147,7 +162,7 @@ class Daemon:
             log.error("cannot identify a caller: %s", error)
             sock.close()
             return
-        uid, most = connection.peer.uid, self._parts.per_user
+        uid, most = connection.peer.uid, self.table.most_watched
         self._connections[uid] += 1
         try:
             if os.geteuid() != 0 and uid not in (0, os.geteuid()):
@@ -162,7 +177,7 @@ class Daemon:
             connection.close()
 
     def _on_record(self, record: Record) -> None:
-        if isinstance(record, Ended) and self._enforcer.needs_sweep:
+        if isinstance(record, Ended | Requeued) and self._enforcer.needs_sweep:
             self._spawn(self._enforcer.sweep())
         self._parts.changed.set()
         self._parts.changed.clear()
@@ -174,10 +189,27 @@ class Daemon:
                 self._systemd.notify("WATCHDOG=1")
             self.ledger.catch_up()
             self._enforcer.tick()
+            self._launcher.tick()
             if self._enforcer.needs_sweep:
                 self._spawn(self._enforcer.sweep())
             self._show_status()
             await asyncio.sleep(min(TICK_SECONDS, period or TICK_SECONDS))
+
+    async def _checkpoint(self) -> None:
+        while True:
+            await asyncio.sleep(CHECKPOINT_SECONDS)
+            if not self.table.unwritable:
+                self.ledger.record(metering.checkpoint(self.table, procfs.now()))
+
+    async def _tidy(self) -> None:
+        """Forget what is past keeping, a little at a time."""
+        while True:
+            now, keep = procfs.now().wall, self._parts.settings.keep_history
+            in_use = {job.spec.launch for job in self.table.state.jobs.values() if job.live}
+            await in_thread(partial(self._parts.launches.collect, in_use, now))
+            while self.ledger.forget(now - keep):
+                await asyncio.sleep(0)
+            await asyncio.sleep(min(TIDY_SECONDS, keep))
 
     async def _reload(self) -> None:
         self._systemd.notify("RELOADING=1")

@@ -77,10 +77,18 @@ class Enforcer:
                 fenced = wanted is not None and not placement.filter_problem
                 return replace(lease, cgroup=placement.cgroup.name, fenced=fenced)
         # Left where it is, the command would be behind a filter that was not made for it.
-        if self._containment.base.holds(procfs.cgroup(lease.command.pid)) or self.lock_holds:
+        if (not job.spec.batch and self._containment.base.holds(procfs.cgroup(lease.command.pid))) or self.lock_holds:
             why = placement.cgroup_problem or self._no_cgroups
             raise Refusal(f"cannot give job {job.id} access to its GPUs: {why}", "ask an admin to run `gpud check`")
         return lease
+
+    def shelter(self, pid: int) -> None:
+        """It may block. If it fails, the job still runs, but a restart of the service ends it."""
+        try:
+            if not self._obstacle:
+                self._containment.shelter(pid)
+        except OSError as error:
+            log.error("cannot move a keeper out of the daemon's cgroup: %s", error)
 
     async def admit(self, job: Job, process: Process) -> None:
         """Move a process that joins a job into that job's cgroup."""

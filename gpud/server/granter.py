@@ -3,13 +3,14 @@
 import asyncio
 from dataclasses import replace
 
-from gpud.core import readings, schedule, trespass
+from gpud.core import endings, readings, schedule, trespass
 from gpud.core.model import Job, Reading
-from gpud.core.records import Ended, Record, Released, Started
+from gpud.core.records import Ended, Queued, Record, Released, Requeued, Split, Started, Updated
 from gpud.devices.prober import Prober
 from gpud.host import procfs
 from gpud.host.accounts import Accounts
 from gpud.server.audience import Audience
+from gpud.server.launcher import Launcher
 from gpud.server.ledger import Ledger
 from gpud.settings import Settings
 
@@ -19,11 +20,17 @@ FIRST_RECHECK = 0.02  # of a GPU whose last job has not quite left it; it double
 
 class Granter:
     def __init__(
-        self, ledger: Ledger, audience: Audience, prober: Prober, accounts: Accounts, settings: Settings
+        self,
+        ledger: Ledger,
+        audience: Audience,
+        launcher: Launcher,
+        prober: Prober,
+        accounts: Accounts,
+        settings: Settings,
     ) -> None:
         self._ledger, self._table = ledger, ledger.table
         self._audience, self._prober, self._accounts = audience, prober, accounts
-        self.settings = settings
+        self._launcher, self.settings = launcher, settings
         self._loop = asyncio.get_running_loop()
         self._wanted = asyncio.Event()
         self._next: asyncio.Future[None] = self._loop.create_future()  # done after the next reading to begin
@@ -32,10 +39,16 @@ class Granter:
         ledger.listeners.append(self._on_record)
 
     def _on_record(self, record: Record) -> None:
-        if isinstance(record, Started | Ended):
+        if isinstance(record, Started | Ended | Requeued):
             self._table.forget(record.job)
             self._audience.explain_soon()
-        if isinstance(record, Ended | Released):
+        if isinstance(record, Updated) and record.held is not None:
+            if record.held:
+                self._table.offers.pop(record.job, None)
+            self.wake()
+        if isinstance(record, Queued | Split) and (job := self._table.state.jobs[record.job]).spec.batch:
+            self.welcome(job)
+        if isinstance(record, Ended | Released | Requeued):
             self._recheck = FIRST_RECHECK
             self._loop.call_later(0 if self._table.state.queue else FIRST_RECHECK, self.wake)
 
@@ -60,13 +73,16 @@ class Granter:
         return self._prober.is_closed
 
     def welcome(self, job: Job) -> None:
-        """A queued job's gpuctl is listening: it has just asked, or come back."""
+        """A job is ready for an offer: it has just been queued, or its gpuctl has come back."""
         schedule.arrive(self._table, job, procfs.now())
         if job.id in self._table.offers:
-            self._audience.offer(job)
+            self._offer(job)
         else:
             self.wake()
             self._audience.explain_soon()
+
+    def _offer(self, job: Job) -> None:
+        self._launcher.launch(job) if job.spec.batch else self._audience.offer(job)
 
     async def run(self) -> None:
         while True:
@@ -81,6 +97,7 @@ class Granter:
     async def _round(self) -> None:
         table, newcomers = self._table, set(self._audience.unjudged)
         before_event, self._begun = table.state.next_event, self._loop.time()
+        before_job = table.state.next_job
         slow = self._loop.call_later(SLOW_SECONDS, self._on_slow)
         reading = Reading(problem=readings.LET_GO)
         if table.state.let_go:
@@ -95,7 +112,8 @@ class Granter:
         self._ledger.record(readings.news(table, now) + trespass.news(table, now))
         schedule.expire_offers(table, now)
         for job in schedule.make_offers(table, now):
-            self._audience.offer(job)
+            self._offer(job)
+        self._ledger.record(endings.give_up(table, before_job, now))
         self._audience.unjudged -= newcomers
         self._audience.explain_soon()
 

@@ -17,7 +17,7 @@ READING_PATIENCE = 5.0
 
 async def join(call: Call, request: requests.Join) -> Message:
     """For `exec`: the caller itself becomes part of its owner's job."""
-    parts, job = call.parts, call.parts.ledger.job(request.job)
+    parts, job = call.parts, call.parts.ledger.job(request.job, request.task)
     if job.spec.uid != call.uid:
         raise Refusal(f"cannot join job {job.id}: it belongs to {job.spec.user}", "see `gpuctl ls --mine`", "denied")
     _require_running(job)
@@ -28,10 +28,12 @@ async def join(call: Call, request: requests.Join) -> Message:
         parts.ledger.promise(Joined(procfs.now().wall, job.id, (*guests, call.process)))
         await parts.enforcer.admit(job, call.process)
         _require_running(job)
-    return {**views.grant(job), "key": job.spec.key}
+    return {**views.grant(job), "job": job.id, "key": job.spec.key}
 
 
 def _require_running(job: Job) -> None:
+    if job.sweep:
+        raise Refusal(f"cannot join job {job.id}: it is a sweep", f"name one of its tasks, as in {job.id}.0")
     if job.state != "running":
         raise Refusal(f"cannot join job {job.id}: it is {job.state}", "only a running job can be joined")
 

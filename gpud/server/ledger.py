@@ -2,16 +2,21 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 
 from gpuctl.units import printable
 from gpuctl.wire import Refusal
-from gpud.core.model import Event, EventFilter, Job
+from gpud.core import sequels, sweeps
+from gpud.core.model import Event, EventFilter, Job, JobFilter
 from gpud.core.records import Cleared, Noted, Record
 from gpud.core.table import Table
 from gpud.host import procfs
 from gpud.store.store import Store
 
 log = logging.getLogger(__name__)
+
+PRUNE_AT_ONCE = 1000
 
 
 class Ledger:
@@ -32,12 +37,16 @@ class Ledger:
             )
         self._apply(list(records))
         self._announce(list(records))
+        self.record([])
 
     def record(self, records: list[Record]) -> None:
         """Put down what has happened or must end. A full disk cannot stop that, so it is written later."""
+        self._apply(records := list(records))
+        while self.table.state.unsettled:
+            self._apply(following := sequels.next_step(self.table, procfs.now()))
+            records += following
         if not records:
             return
-        self._apply(records)
         self._unwritten += records
         # A lost Cleared costs one more look at the GPU, which is not worth a sync between two jobs.
         if not all(isinstance(record, Cleared) for record in records):
@@ -84,12 +93,40 @@ class Ledger:
             for listener in self.listeners:
                 listener(record)
 
-    def job(self, id: int) -> Job:
-        """A job, live or ended."""
+    def job(self, id: int, task: int | None = None) -> Job:
+        """A job, live or ended. A task that has not become a job is made up, and has its sweep's id."""
         job = self.table.state.jobs.get(id) or self._store.history.job(id)
         if job is None:
-            raise Refusal(f"cannot find job {id}", "see live jobs with `gpuctl ls`", "unknown")
-        return job
+            raise Refusal(f"cannot find job {id}", "see jobs with `gpuctl ls` and `gpuctl history`", "unknown")
+        if task is None:
+            return job
+        if job.sweep and sweeps.is_to_come(job, task):
+            made_up = sweeps.task_of(job, task, job.id)
+            return made_up if job.live else replace(made_up, state="cancelled", ended=job.ended, reason=job.reason)
+        if (found := self.by_key(job.spec.uid, sweeps.task_key(job, task))) and found.parent == job.id:
+            return found
+        why = "that sweep has no such task" if job.sweep else f"job {id} is no sweep"
+        raise Refusal(f"cannot find task {id}.{task}: {why}", f"see `gpuctl show {id}`", "unknown")
+
+    def by_key(self, uid: int, key: str) -> Job | None:
+        with suppress(Refusal):  # a damaged history must not stop new jobs
+            return self.table.state.by_key.get((uid, key)) or self._store.history.by_key(uid, key)
+        return None
+
+    def ended(self, wanted: JobFilter, before: int, limit: int) -> list[Job]:
+        """Up to `limit` jobs with ids below `before`, the newest first."""
+        recent = (job for job in self.table.state.jobs.values() if job.id < before and wanted.passes(job))
+        found = {job.id: job for job in (*self._store.history.jobs(wanted, before, limit), *recent)}
+        return [found[id] for id in sorted(found, reverse=True)[:limit]]
+
+    def forget(self, before: float) -> bool:
+        """Drop some of the jobs and events that are older than this, and say whether more may be left."""
+        events = self.table.state.events
+        if events and events[0].time < before and not self._unwritten:
+            self._store.take_snapshot()  # until then they are in the journal
+        with suppress(Refusal):
+            return self._store.history.prune(before, PRUNE_AT_ONCE) > 0
+        return False
 
     def events(self, wanted: EventFilter, after: int, limit: int, *, newest: bool = False) -> list[Event]:
         """Up to `limit` events that follow number `after`, in order: the first of them, or the `newest`."""

@@ -21,16 +21,21 @@ _libc = ctypes.CDLL(None, use_errno=True)
 @dataclass(frozen=True)
 class Peer:
     uid: int
-    gids: frozenset[int]
+    gid: int
+    groups: tuple[int, ...]
     process: Process | None  # None if it has exited, or lives in another pid or user namespace
+
+    @property
+    def gids(self) -> set[int]:
+        return {self.gid, *self.groups}
 
 
 def identify(fd: int) -> Peer:
     pid, uid, gid = struct.unpack("iII", _option(fd, socket.SO_PEERCRED, 12))
-    groups = (group for (group,) in struct.iter_unpack("I", _option(fd, _SO_PEERGROUPS, 256)))
+    groups = tuple(group for (group,) in struct.iter_unpack("I", _option(fd, _SO_PEERGROUPS, 256)))
     entry = procfs.stat(pid) if pid else None
     local = entry is not None and _namespaces(pid) == _OUR_NAMESPACES and _is_still_the_caller(fd, pid, uid)
-    return Peer(uid, frozenset({gid, *groups}), entry.process if entry and local else None)
+    return Peer(uid, gid, groups, entry.process if entry and local else None)
 
 
 def _option(fd: int, option: int, room: int) -> bytes:

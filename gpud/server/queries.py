@@ -1,10 +1,9 @@
 """The verbs that only read. Each answers with one page at most, so that none stalls the loop."""
 
 import asyncio
-import heapq
 from contextlib import suppress
 
-from gpud.core.model import EventFilter
+from gpud.core.model import EventFilter, JobFilter
 from gpud.host import procfs
 from gpud.server import requests, views
 from gpud.server.connection import Message
@@ -15,17 +14,25 @@ LS_PATIENCE = 0.25  # for a fresh reading, before the last one has to do
 LONG_POLL = 20.0
 
 
+def _page(limit: int | None) -> int:
+    return PAGE if limit is None else max(0, min(limit, PAGE))
+
+
 async def ls(call: Call, request: requests.Ls) -> Message:
-    """The first page has every running job. `after` and `limit` page through the queue."""
+    """The first page has every running job. `after` and `limit` page through those that wait."""
     table = call.parts.table
     if not request.after:
         await call.parts.granter.fresh(LS_PATIENCE)
-    running, queue = (
-        [job for job in jobs.values() if job.id > request.after and (not request.mine or job.spec.uid == call.uid)]
-        for jobs in (table.state.running, table.state.queue)
-    )
-    page = queue[: max(0, min(PAGE, PAGE if request.limit is None else request.limit))]
-    chosen = list(heapq.merge(sorted(running, key=lambda job: job.id), page, key=lambda job: job.id))
+    state = table.state
+    live = (job for job in state.jobs.values() if job.live and (not request.mine or job.spec.uid == call.uid))
+    chosen, queue = [], []
+    for job in live:
+        if job.lease or job.started:
+            chosen += [job] * (not request.after)
+        elif job.id > request.after and not (request.fold and job.parent):
+            queue.append(job)
+    page = queue[: _page(request.limit)]
+    chosen = sorted(chosen + page, key=lambda job: job.id)
     return {
         "now": procfs.now().wall,
         "gpus": views.gpus(table),
@@ -40,10 +47,24 @@ async def ls(call: Call, request: requests.Ls) -> Message:
 
 
 async def show(call: Call, request: requests.Show) -> Message:
-    ledger = call.parts.ledger
-    (job,) = views.jobs(ledger.table, [ledger.job(request.job)], call.uid)
-    job["events"] = [views.event(e) for e in ledger.events(EventFilter(job=request.job), 0, PAGE, newest=True)]
-    return {"now": procfs.now().wall, "job": job}
+    """With `wait`, the answer is held back for that long, or until the job has ended."""
+    ledger, loop = call.parts.ledger, asyncio.get_running_loop()
+    deadline = loop.time() + min(request.wait, LONG_POLL)
+    while (job := ledger.job(request.job, request.task)).live and (left := deadline - loop.time()) > 0:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(call.parts.changed.wait(), left)
+    (view,) = views.jobs(ledger.table, [job], call.uid)
+    if request.events:
+        found = [] if job.id == job.parent else ledger.events(EventFilter(job=job.id), 0, PAGE, newest=True)
+        view["events"] = list(map(views.event, found))
+    return {"now": procfs.now().wall, "job": view}
+
+
+async def history(call: Call, request: requests.History) -> Message:
+    """Ended jobs, the highest id first. `before` pages through them."""
+    ledger, wanted = call.parts.ledger, JobFilter(request.user, request.since, request.tasks)
+    found = ledger.ended(wanted, request.before or ledger.table.state.next_job, _page(request.limit))
+    return {"now": procfs.now().wall, "jobs": views.jobs(ledger.table, found, call.uid), "more": len(found) == PAGE}
 
 
 async def events(call: Call, request: requests.Events) -> Message:
@@ -53,8 +74,7 @@ async def events(call: Call, request: requests.Events) -> Message:
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(call.parts.changed.wait(), LONG_POLL)
     wanted = EventFilter(request.job, request.user, request.since)
-    limit = PAGE if request.tail is None else max(0, min(request.tail, PAGE))
-    found = ledger.events(wanted, max(0, request.after), limit, newest=request.tail is not None)
+    found = ledger.events(wanted, max(0, request.after), _page(request.tail), newest=request.tail is not None)
     more = request.tail is None and len(found) == PAGE
     after = found[-1].seq if more else state.next_event - 1
     return {"events": [views.event(event) for event in found], "more": more, "after": after}

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gpud.core.model import Demand
+from gpud.core.model import Batch, Channel, Demand, Occasion
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,54 @@ class Ask:
     name: str | None = None
     script: tuple[int, ...] = ()
     job: int | None = None  # once the client knows the id, asking again only finds the job
+    notify: tuple[Occasion, ...] = ()
+    channels: tuple[Channel, ...] = ()
+    payload: bytes = b""
+
+
+@dataclass(frozen=True)
+class Ref:
+    job: int
+    task: int | None = None
+
+
+@dataclass(frozen=True)
+class Submit:
+    key: str
+    command: tuple[bytes, ...]
+    cwd: bytes
+    batch: Batch
+    payload: bytes  # for the keeper; the daemon only stores it
+    demand: Demand = field(default_factory=Demand)
+    name: str | None = None
+    after: tuple[Ref, ...] = ()
+    after_any: tuple[Ref, ...] = ()
+    notify: tuple[Occasion, ...] = ()
+    channels: tuple[Channel, ...] = ()
+
+
+@dataclass(frozen=True)
+class Begin:
+    job: int
+    key: str
+    attempt: int
+    command: int
+    shown: tuple[bytes, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Retry:
+    key: str
+    job: int
+    task: int | None = None
+
+
+@dataclass(frozen=True)
+class Update:
+    job: int
+    task: int | None = None
+    time: float | None = None
+    held: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +89,7 @@ class Report:
     signal: int | None = None
     empty: bool = False
     abandoned: bool = False
+    peak_ram: int | None = None
 
 
 @dataclass(frozen=True)
@@ -60,11 +109,20 @@ class Held:
 class Cancel:
     job: int
     force: bool = False
+    task: int | None = None
+
+
+@dataclass(frozen=True)
+class CancelMine:
+    jobs: tuple[int, ...]
+    queued: bool = False
+    force: bool = False
 
 
 @dataclass(frozen=True)
 class Join:
     job: int
+    task: int | None = None
 
 
 @dataclass(frozen=True)
@@ -85,11 +143,24 @@ class Ls:
     mine: bool = False
     after: int = 0
     limit: int | None = None
+    fold: bool = False
 
 
 @dataclass(frozen=True)
 class Show:
     job: int
+    task: int | None = None
+    events: bool = True
+    wait: float = 0
+
+
+@dataclass(frozen=True)
+class History:
+    user: str | None = None
+    since: float | None = None
+    tasks: bool = False
+    before: int | None = None
+    limit: int | None = None
 
 
 @dataclass(frozen=True)

@@ -88,11 +88,12 @@ def _serve(options: Options, systemd: Systemd, on_start: Callable[[Daemon], Awai
     _check_sole_owner(options)
     settings = settings_file.load(options.config)
     simulate = None if options.simulate is None else simulated.resolve(options.simulate)
-    options = replace(options, simulate=simulate, state_dir=options.state_dir.resolve())
+    path = Path(systemd.listener.getsockname()) if systemd.listener else options.socket.absolute()
+    options = replace(options, simulate=simulate, socket=path, state_dir=options.state_dir.resolve())
     os.umask(0o022)
 
     with ExitStack() as stack:
-        listener = None if systemd.listener else Listener(options.socket.absolute())
+        listener = None if systemd.listener else Listener(options.socket)
         if listener:
             stack.callback(listener.close)
         store = Store(options.state_dir)

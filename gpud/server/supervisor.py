@@ -6,9 +6,9 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol
 
-from gpud.core import endings
-from gpud.core.model import Job, Now
-from gpud.core.records import Ended, Ending, Queued, Record, Started
+from gpud.core import endings, metering
+from gpud.core.model import Job, Now, Usage
+from gpud.core.records import Ended, Ending, Queued, Record, Requeued, Started, Updated, Warned
 from gpud.core.table import Table
 from gpud.host import pidfd, procfs
 from gpud.host.tree import Tree
@@ -39,7 +39,7 @@ class Supervisor:
             self._stop_if_ending(job)
 
     def _on_record(self, record: Record) -> None:
-        if isinstance(record, Queued | Started | Ended):
+        if isinstance(record, Queued | Started | Ended | Requeued | Updated):
             self._supervise(self._table.state.jobs[record.job])
         elif isinstance(record, Ending):
             self._stop_if_ending(self._table.state.jobs[record.job])
@@ -47,7 +47,7 @@ class Supervisor:
     def _supervise(self, job: Job) -> None:
         for duty in self._duties.pop(job.id, ()):
             duty.cancel()
-        if not job.live:
+        if not job.live or not (job.lease or job.spec.client):
             self._stopping.discard(job.id)
             self._trees.pop(job.id, None)
             return
@@ -57,6 +57,7 @@ class Supervisor:
     def _watch(self, job: Job) -> None:
         duties = self._duties[job.id]
         if job.lease is None:
+            assert job.spec.client
             for group in filter(None, ((job.spec.client,), job.spec.script)):
                 duties.append(pidfd.Watch(group, partial(self._decide, endings.waiter_gone, job)))
             return
@@ -66,6 +67,14 @@ class Supervisor:
             duties.append(pidfd.Watch([job.lease.command], partial(self._later, job, WAKE_AFTER, wake)))
         if job.lease.deadline is not None:
             self._later(job, job.lease.deadline - procfs.now().uptime, partial(self._time_up, job))
+            if job.spec.demand.signal and not job.warned:
+                left = job.lease.deadline - procfs.now().uptime
+                self._later(job, left - job.spec.demand.signal_before, partial(self._warn, job, job.spec.demand.signal))
+
+    def _warn(self, job: Job, number: int) -> None:
+        if job.state == "running":
+            self._ledger.record([Warned(procfs.now().wall, job.id)])
+            self._duties[job.id].append(self._spawn(self._tree(job).warn(number)))
 
     def _later(self, job: Job, seconds: float, action: Callable[[], None]) -> None:
         self._duties[job.id].append(asyncio.get_running_loop().call_later(seconds, action))
@@ -80,11 +89,11 @@ class Supervisor:
         return self._trees.setdefault(job.id, Tree(job))
 
     async def keep_track(self, period: Callable[[], float]) -> None:
-        """Without a cgroup, a `kill -9` of a job's whole process group leaves no trace of what had left the group."""
+        """Meter each job's RAM. Without a cgroup, this look is also the only trace of some of its processes."""
         while True:
             for job in list(self._table.state.running.values()):
-                if job.state == "running" and job.lease and job.lease.command and not job.lease.cgroup:
-                    await self._tree(job).remember()
+                if job.state == "running" and job.lease and job.lease.command:
+                    metering.add(self._table, job, Usage(peak_ram=await self._tree(job).remember()))
             await asyncio.sleep(period())
 
     def _decide(self, decision: Callable[[Table, Job, Now], list[Record]], job: Job) -> None:
@@ -99,7 +108,7 @@ class Supervisor:
         """SIGTERM, the grace period, then SIGKILL, until no process is left."""
         assert job.lease
         keeper, processes = job.lease.holders[0], self._tree(job)
-        pidfd.send(keeper if pidfd.alive(keeper) else job.spec.client, signal.SIGCONT)
+        pidfd.send(keeper if pidfd.alive(keeper) else job.spec.client or keeper, signal.SIGCONT)
         # Once only. What the handlers start, such as a copy of a checkpoint, may finish.
         await processes.terminate()
         while not await processes.is_empty():

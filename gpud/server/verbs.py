@@ -8,7 +8,7 @@ from typing import Any
 from gpuctl import wire
 from gpuctl.wire import Refusal
 from gpud.core import plain
-from gpud.server import admin, joining, leasing, queries, requests
+from gpud.server import admin, batch, changing, joining, leasing, queries, requests
 from gpud.server.connection import Connection, Message
 from gpud.server.context import Call, Parts
 
@@ -30,13 +30,19 @@ VERBS = {
     "ls": Verb(Access.READ, requests.Ls, queries.ls),
     "show": Verb(Access.READ, requests.Show, queries.show),
     "events": Verb(Access.READ, requests.Events, queries.events),
+    "history": Verb(Access.READ, requests.History, queries.history),
     "ask": Verb(Access.ACT, requests.Ask, leasing.ask),
     "take": Verb(Access.ACT, requests.Take, leasing.take),
     "withdraw": Verb(Access.ACT, requests.Withdraw, leasing.withdraw),
     "report": Verb(Access.ACT, requests.Report, leasing.report),
     "held": Verb(Access.ACT, requests.Held, leasing.held),
     "release": Verb(Access.ACT, requests.Release, leasing.release),
-    "cancel": Verb(Access.ACT, requests.Cancel, leasing.cancel),
+    "cancel": Verb(Access.ACT, requests.Cancel, changing.cancel),
+    "cancel_mine": Verb(Access.ACT, requests.CancelMine, changing.cancel_mine),
+    "update": Verb(Access.ACT, requests.Update, changing.update),
+    "submit": Verb(Access.ACT, requests.Submit, batch.submit),
+    "retry": Verb(Access.ACT, requests.Retry, batch.retry),
+    "begin": Verb(Access.ACT, requests.Begin, batch.begin),
     "join": Verb(Access.ACT, requests.Join, joining.join),
     "adopt": Verb(Access.ACT, requests.Adopt, joining.adopt),
     "drain": Verb(Access.ADMIN, requests.Drain, admin.drain),

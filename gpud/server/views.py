@@ -3,13 +3,14 @@
 import os
 from collections import Counter
 
-from gpuctl.units import readable
-from gpud.core import plain
+from gpuctl.units import readable, with_task
+from gpud.core import plain, sweeps
 from gpud.core.conditions import condition
 from gpud.core.explain import waits
-from gpud.core.model import Event, Gpu, Job
+from gpud.core.model import Event, Gpu, Job, Stint
 from gpud.core.schedule import PORT_BLOCK
 from gpud.core.table import Table
+from gpud.host import procfs
 from gpud.server.connection import Message
 
 
@@ -18,20 +19,103 @@ def _host() -> str:
 
 
 def jobs(table: Table, chosen: list[Job], viewer: int) -> list[Message]:
-    queued = {wait.job.id: wait for wait in waits(table, {job.id for job in chosen if job.state == "queued"})}
+    """A sweep waits for whatever its next task does."""
+    heads = {job.id: _next_task(table, job).id for job in chosen if job.state == "queued" and job.id != job.parent}
+    queued = {wait.job.id: wait for wait in waits(table, set(heads.values()))} if heads else {}
     views = [_job(table, job, viewer) for job in chosen]
-    for view in views:
-        if wait := queued.get(view["id"]):
-            view.update(reason=wait.reason, place=wait.place)
+    for job, view in zip(chosen, views, strict=True):
+        if wait := queued.get(heads.get(job.id, 0)):
+            view.update(reason=wait.reason or None, place=wait.place)
+        elif job.live and job.id == job.parent:
+            view.update(reason="earlier tasks of its sweep come first")
     return views
+
+
+def _next_task(table: Table, job: Job) -> Job:
+    return next((task for task in table.state.tasks.get(job.id, {}).values() if task.id in table.state.queue), job)
+
+
+def log_path(job: Job) -> bytes | None:
+    if (batch := job.spec.batch) is None:
+        return None
+    if batch.own_log:
+        return batch.log + job.ref.encode() + (b".{task}" if job.sweep else b"") + b".log"
+    return with_task(batch.log, batch.task)
+
+
+def terminal_name(job: Job) -> str | None:
+    """The name of the tmux socket of a job that has one."""
+    return (
+        f"gpud-{job.id}-{job.attempt}-{job.spec.key[:8].encode().hex()}"
+        if job.spec.batch and job.spec.batch.tty
+        else None
+    )
+
+
+def _state(job: Job) -> str:
+    if job.state != "queued":
+        return job.state
+    return "ending" if job.outcome else "held" if job.held else "running" if job.started else "queued"
+
+
+def _tasks(table: Table, job: Job) -> Message | None:
+    if not (job.sweep and job.progress):
+        return None
+    total, ended = sweeps.size(job.sweep), Counter(job.progress.ended)
+    running = sum(task.lease is not None for task in table.state.tasks.get(job.id, {}).values())
+    left = total - running - sum(ended.values())
+    waiting = 0 if job.outcome else left
+    return {
+        "total": total,
+        "waiting": waiting,
+        "running": running,
+        "done": ended["done"],
+        "failed": ended["failed"] + ended["timeout"] + ended["lost"],
+        "cancelled": ended["cancelled"] + left - waiting,
+        "limit": job.sweep.limit,
+        "spans": [[span.first, span.last, span.step] for span in job.sweep.spans],
+    }
+
+
+def _usage(table: Table, job: Job) -> Message:
+    stints, usage = job.stints, table.usage_of(job)
+    if job.lease and job.live:
+        stints += (Stint(job.open_since, procfs.now().wall, tuple(job.indices)),)
+    held = job.progress.gpu_seconds if job.progress else sum(stint.gpu_seconds for stint in stints)
+    return {
+        "stints": plain.dump(stints),
+        "gpu_seconds": held,
+        "gpu_seconds_used": held * usage.busy / usage.observed if usage.observed else None,
+        "energy": usage.energy,
+        "peak_gpu_memory": usage.peak_gpu_memory,
+        "peak_ram": usage.peak_ram,
+    }
+
+
+def _private(job: Job, viewer: int) -> Message:
+    """Others see what ps would show them, and ps shows no folder."""
+    log, own = log_path(job), viewer == job.spec.uid
+    return {
+        "cwd": readable(job.spec.cwd) if job.spec.cwd and (own or viewer == 0) else None,
+        "log": readable(log) if log and own else None,
+        # Not for JSON: the path byte for byte, and the tmux socket.
+        "access": {"log": log, "terminal": terminal_name(job)} if own else None,
+    }
 
 
 def _job(table: Table, job: Job, viewer: int) -> Message:
     spec, demand = job.spec, job.spec.demand
     pinned = [table.state.gpus[u].index if u in table.state.gpus else u for u in demand.gpu_ids]
+    batch, tasks = spec.batch, table.state.tasks.get(job.id, {}).values() if job.sweep else ()
     return {
         "host": _host(),
         "id": job.id,
+        "sweep": job.parent,
+        "task": job.task,
+        "tasks": _tasks(table, job),
+        "attempt": job.attempt,
+        "after": list(batch.after) if batch else [],
+        "after_any": list(batch.after_any) if batch else [],
         "user": spec.user,
         "uid": spec.uid,
         "kind": spec.kind,
@@ -44,11 +128,13 @@ def _job(table: Table, job: Job, viewer: int) -> Message:
             "gpu_mem": demand.gpu_mem,
             "time": demand.time,
             "grace": demand.grace,
+            "signal": demand.signal,
+            "signal_before": demand.signal_before if demand.signal else None,
         },
-        "state": job.state,
+        "state": _state(job),
         "reason": job.reason,
         "place": None,
-        "gpus": job.indices,
+        "gpus": job.indices or sorted(index for task in tasks for index in task.indices),
         "pid": _main_pid(job),
         "cgroup": job.lease and job.lease.cgroup,
         "fenced": bool(job.lease and job.lease.fenced),
@@ -57,11 +143,8 @@ def _job(table: Table, job: Job, viewer: int) -> Message:
         "ended": job.ended,
         "exit_code": job.exit_code,
         "signal": job.signal,
-        # Others see what ps would show them, and ps shows no folder.
-        "cwd": readable(spec.cwd) if spec.cwd and viewer in (0, spec.uid) else None,
-        "log": None,
-        "peak_gpu_memory": table.peaks.get(job.id, job.peak_gpu_memory),
-        "peak_ram": None,
+        **_private(job, viewer),
+        **_usage(table, job),
     }
 
 
@@ -73,6 +156,9 @@ def grant(job: Job) -> Message:
     visible = [sorted(indices).index(index) for index in indices] if job.lease.fenced else indices
     return {
         "gpus": indices,
+        "attempt": job.attempt,
+        "sweep": job.parent,
+        "task": job.task,
         "uuids": [hold.uuid for hold in job.holds],
         "visible": list(map(str, visible)),
         "ports": list(range(port, port + PORT_BLOCK)) if port else [],
@@ -139,11 +225,19 @@ def warnings(table: Table) -> list[str]:
     return [] if table.managed() else ["no GPUs: the `gpus` setting names none of this machine's"]
 
 
+def _waiting(table: Table) -> int:
+    """Each task counts, whether or not it is a job yet."""
+    state = table.state
+    plain_jobs = len(state.queue) + len(state.parked) - len(state.tasks)
+    split = sum(not task.lease for tasks in state.tasks.values() for task in tasks.values())
+    return plain_jobs - split + sum((_tasks(table, state.jobs[id]) or {})["waiting"] for id in state.tasks)
+
+
 def status_line(table: Table) -> str:
     """For `systemctl status`: "3/8 GPUs leased, 2 waiting". It holds no text of any user's."""
     shown = _shown(table)
     states = Counter(condition(table, gpu).state for gpu in shown if not table.paused)
-    parts = [f"{len(table.state.owners)}/{len(shown)} GPUs leased", f"{len(table.state.queue)} waiting"]
+    parts = [f"{len(table.state.owners)}/{len(shown)} GPUs leased", f"{_waiting(table)} waiting"]
     parts += [f"{number} {state}" for state, number in states.items() if state not in ("free", "leased")]
     simulated = " (simulated)" if any(gpu.simulated for gpu in shown) else ""
     return "; ".join([", ".join(parts) + simulated, *warnings(table)])

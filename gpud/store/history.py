@@ -11,15 +11,24 @@ import msgpack
 
 from gpuctl.wire import Refusal
 from gpud.core import plain
-from gpud.core.model import Event, EventFilter, Job
+from gpud.core.model import Event, EventFilter, Job, JobFilter
 
 _SCHEMA = """
-CREATE TABLE IF NOT EXISTS jobs (id INTEGER PRIMARY KEY, user TEXT, ended REAL, data BLOB);
+CREATE TABLE IF NOT EXISTS jobs (
+    id INTEGER PRIMARY KEY, user TEXT, ended REAL, key TEXT, parent INTEGER, sweep INTEGER, data BLOB
+);
+CREATE INDEX IF NOT EXISTS jobs_by_key ON jobs (key);
+CREATE INDEX IF NOT EXISTS jobs_by_end ON jobs (ended);
 CREATE TABLE IF NOT EXISTS events (seq INTEGER PRIMARY KEY, time REAL, job INTEGER, user TEXT, data BLOB);
 CREATE INDEX IF NOT EXISTS events_by_job ON events (job);
 CREATE INDEX IF NOT EXISTS events_by_user ON events (user);
 CREATE INDEX IF NOT EXISTS events_by_time ON events (time);
 """
+
+
+def _row(job: Job) -> tuple[object, ...]:
+    key, data = f"{job.spec.uid} {job.spec.key}", msgpack.packb(plain.dump(job))
+    return job.id, job.spec.user, job.ended, key, job.parent, bool(job.sweep), data
 
 
 class History:
@@ -53,17 +62,38 @@ class History:
         """Adding the same again changes nothing."""
         with self._transaction() as db:
             db.executemany(
-                "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?)",
-                ((job.id, job.spec.user, job.ended, msgpack.packb(plain.dump(job))) for job in jobs),
+                "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)",
+                map(_row, jobs),
             )
             db.executemany(
                 "INSERT OR REPLACE INTO events VALUES (?, ?, ?, ?, ?)",
                 ((e.seq, e.time, e.job, e.user, msgpack.packb(plain.dump(e))) for e in events),
             )
 
+    def _jobs(self, tests: dict[str, object], limit: int = 1) -> list[Job]:
+        given = {test: value for test, value in tests.items() if value is not None}
+        query = f"SELECT data FROM jobs WHERE {' AND '.join(given)} ORDER BY id DESC LIMIT ?"
+        return [plain.load(Job, msgpack.unpackb(row)) for row in self._select(query, *given.values(), limit)]
+
     def job(self, id: int) -> Job | None:
-        rows = self._select("SELECT data FROM jobs WHERE id = ?", id)
-        return plain.load(Job, msgpack.unpackb(rows[0])) if rows else None
+        return next(iter(self._jobs({"id = ?": id})), None)
+
+    def by_key(self, uid: int, key: str) -> Job | None:
+        return next(iter(self._jobs({"key = ?": f"{uid} {key}"})), None)
+
+    def jobs(self, wanted: JobFilter, before: int, limit: int) -> list[Job]:
+        """Up to `limit` jobs with ids below `before`, the newest first."""
+        level = "sweep = ?" if wanted.tasks else "coalesce(parent, 0) = ?"
+        return self._jobs({"id < ?": before, level: 0, "user = ?": wanted.user, "ended >= ?": wanted.since}, limit)
+
+    def prune(self, before: float, most: int) -> int:
+        """Forget up to `most` old jobs, and as many events. Returns how many rows went."""
+        if not self._file.exists():
+            return 0
+        with self._transaction() as db:
+            delete = "DELETE FROM {0} WHERE rowid IN (SELECT rowid FROM {0} WHERE {1} < ? LIMIT ?)"
+            tables = (("jobs", "ended"), ("events", "time"))
+            return sum(db.execute(delete.format(*table), (before, most)).rowcount for table in tables)
 
     def events(self, wanted: EventFilter, after: int, before: int, limit: int, newest: bool) -> list[Event]:
         """Up to `limit` events between two numbers, in order: the first of them, or the `newest`."""

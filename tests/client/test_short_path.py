@@ -28,7 +28,7 @@ def test_what_the_short_parser_takes_typer_reads_alike(verb, words):
         patch.setattr(cli, "dispatch", lambda *call: calls.append(call))
         COMMAND.main([verb, *words], standalone_mode=False)
     ((_, given, rest),) = calls
-    assert (verb, {key: text for key, text in given.items() if text not in (None, False)}, list(rest)) == short
+    assert (verb, {key: text for key, text in given.items() if text not in (None, False, [], ())}, list(rest)) == short
 
 
 values = st.recursive(
@@ -58,7 +58,10 @@ def test_smallpack_takes_nothing_that_msgpack_refuses(data):
     assert repr(value) == repr(msgpack.unpackb(data, strict_map_key=False))
 
 
-@pytest.mark.parametrize("arguments", [["run", "-n", "1", "--time", "1h", "--", "true"], ["request"], ["ls"]])
+@pytest.mark.parametrize(
+    "arguments",
+    [["run", "-n", "1", "--time", "1h", "--", "true"], ["submit", "-o", "out", "true"], ["request"], ["ls"]],
+)
 def test_it_loads_nothing_slow(gpud, arguments):
     def imports(*argv):
         lines = gpud.run([sys.executable, "-X", "importtime", *argv], stdout=subprocess.DEVNULL).stderr.splitlines()
@@ -67,5 +70,5 @@ def test_it_loads_nothing_slow(gpud, arguments):
     gpud.start(1)
     loaded = imports(GPUCTL, *arguments) - imports("-c", "pass")
     assert "gpuctl.client" in loaded
-    light = {"__future__", "_ctypes", "_socket", "errno", "gc", "select"}
+    light = {"__future__", "_ctypes", "_socket", "errno", "gc", "resource", "select"}
     assert {name for name in loaded if not name.startswith("gpuctl")} <= light

@@ -37,7 +37,7 @@ class Histories(RuleBasedStateMachine):
 
     @rule(number=picks)
     def take(self, number):
-        if (job := self.pick(number, self.machine.table.state.queue)) and self.machine.takes(job):
+        if (job := self.pick(number, dict(enumerate(self.machine.table.state.queue)))) and self.machine.takes(job):
             assert len(job.holds) == job.spec.demand.gpus
             for hold in job.holds:
                 sample = self.machine.samples[hold.index]

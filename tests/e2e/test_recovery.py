@@ -6,7 +6,6 @@ import shutil
 import signal
 import subprocess
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -144,9 +143,7 @@ def test_after_a_reboot_no_remembered_pid_is_signalled(gpud):
     held = gpud.start(1).hold("--grace", "2s", "--time", "3s", script="trap 'echo >> termed' TERM")
     waiter = gpud.queue("true")
     gpud.kill()
-    (gpud.folder / "boot_id").write_text(f"{uuid.uuid4()}\n")
-    bind = 'mount --bind boot_id /proc/sys/kernel/random/boot_id && exec "$@"'
-    gpud.prefix = [*gpud.prefix, "unshare", "--mount", "sh", "-c", bind, "sh"]
+    gpud.new_boot_id()
     gpud.start()
     assert [(gpud.job(id)["state"], gpud.job(id)["reason"]) for id in (1, 2)] == [
         ("lost", "the machine was restarted")

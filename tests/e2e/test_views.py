@@ -77,9 +77,10 @@ def test_ls_and_show(gpud):
     assert job["submitted"] <= job["started"] <= job["ended"]
     assert [event["kind"] for event in job["events"]] == ["queued", "started", "failed"]
     wanted = {"id": 1, "user": ME, "name": "train", "state": "failed", "gpus": [0], "exit_code": 3, "signal": None}
-    wanted |= {"host": os.uname().nodename, "cwd": str(gpud.folder), "log": None, "peak_ram": None}
+    wanted |= {"host": os.uname().nodename, "cwd": str(gpud.folder), "log": None}
     assert wanted.items() <= job.items()
-    assert job["demand"] == {"gpus": 1, "gpu_ids": None, "type": None, "gpu_mem": None, "time": 3600, "grace": None}
+    unset = dict.fromkeys(["gpu_ids", "type", "gpu_mem", "grace", "signal", "signal_before"])
+    assert job["demand"] == {"gpus": 1, "time": 3600, **unset}
 
 
 def test_a_long_queue_is_cut_unless_all_is_asked_for(gpud):

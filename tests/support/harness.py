@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -143,6 +144,7 @@ class Gpud:
         self.socket, self.state, self.config, self.log = (folder / n for n in ("sock", "state", "gpud.toml", "log"))
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("GPUD_", "CUDA_", "MASTER_", "PET_"))}
         self.env = {**inherited, "GPUD_SOCKET": str(self.socket), "PATH": f"{BIN}:{os.environ['PATH']}"}
+        self.env["XDG_STATE_HOME"] = str(folder / "home")
         self.daemon_env = {}
         self.prefix = []
         self.simulate = None
@@ -224,6 +226,21 @@ class Gpud:
         process.job = int(process.said.split()[2])
         return process
 
+    def submit(self, *arguments, **options):
+        return int(self.ok("submit", *arguments, **options))
+
+    def gated(self, *arguments, script="", **options):
+        """A submitted job that adds a line to its log, and exits when `open_gate` gives it a status."""
+        gate = f"{self.folder}/gate$GPUD_JOB_ID"
+        wait = f"until [ -s {gate} ]; do sleep 0.02; done; exit $(cat {gate})"
+        return self.submit(*arguments, "sh", "-c", f"{script}\necho attempt $GPUD_ATTEMPT; {wait}", **options)
+
+    def open_gate(self, id, status=0):
+        (self.folder / f"gate{id}").write_text(str(status))
+
+    def await_log(self, id, text):
+        until(lambda: text in self.ok("logs", id), f"{text!r} in the log of job {id}")
+
     def call(self, verb, **fields):
         with Wire(self.socket) as wire:
             return wire.call(verb, **fields)
@@ -243,17 +260,40 @@ class Gpud:
     def await_gpus(self, *states):
         until(lambda: self.states() == list(states), f"the GPUs to be {states}")
 
+    def processes(self):
+        """All that this test started, which name its socket."""
+        mark, found = f"GPUD_SOCKET={self.socket}".encode(), []
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(OSError):
+                if mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                    found.append(pid)
+        return found
+
+    def power_cut(self):
+        """Kill the daemon and then every job, and give the next daemon a new boot id."""
+        need(self.run(["unshare", "--mount", "true"]).returncode == 0, "root, for a mount namespace")
+        self.kill()
+        self._kill_all()
+        self.new_boot_id()
+
+    def new_boot_id(self):
+        (self.folder / "boot_id").write_text(f"{uuid.uuid4()}\n")
+        bind = 'mount --bind boot_id /proc/sys/kernel/random/boot_id && exec "$@"'
+        self.prefix = ["unshare", "--mount", "sh", "-c", bind, "sh"]
+
+    def _kill_all(self):
+        while pids := self.processes():
+            for number in (signal.SIGSTOP, signal.SIGKILL):
+                for pid in pids:
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, number)
+
     def close(self):
-        """End every process that this test started. All are its children, or name its socket."""
-        mark = f"GPUD_SOCKET={self.socket}".encode()
         for child in self._children:
             if child.poll() is None:
                 with suppress(ProcessLookupError):
                     os.killpg(child.pid, signal.SIGKILL)
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            with suppress(OSError):
-                if mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
-                    os.kill(pid, signal.SIGKILL)
+        self._kill_all()
         for child in self._children:
             child.wait()
             for pipe in filter(None, (child.stdin, child.stdout, child.stderr)):

@@ -148,6 +148,7 @@ int nvmlDeviceGetMemoryInfo(Device device, u64 out[3]) {
 
 LISTS(, 16)
 
+int nvmlDeviceGetTotalEnergyConsumption(Device device, u64 *out) { return number(device, "energy", out); }
 int nvmlDeviceGetRetiredPagesPendingStatus(Device device, unsigned *out) { return figure(device, "retiring", out); }
 
 static unsigned registered; /* one bit for each GPU */

@@ -1,0 +1,57 @@
+"""`cancel`."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from gpuctl import client, terminal
+from gpuctl.units import count, printable
+from gpuctl.views import listing
+from gpuctl.views.text import command_line, ref
+from gpuctl.wire import Refusal
+
+BATCH = 1000
+
+
+def by_id(places: list[dict[str, Any]], force: bool) -> bool:
+    """Whether each could be."""
+    failed = False
+    for where in places:
+        try:
+            job = client.call("cancel", {**where, "force": force})
+        except client.Away:
+            raise
+        except Refusal as refusal:
+            terminal.complain(refusal)
+            failed = True
+            continue
+        id = job["job"]
+        if not job["was_live"]:
+            terminal.say(f"job {id} had already ended ({job['state']})")
+        elif job["kind"] in ("request", "adopt") and job["state"] == "ending":
+            terminal.say(f"job {id} is a script's lease, and lasts until the script ends or releases it")
+            terminal.say(f"its owner can run `gpuctl release --job {id}`, an admin `gpuctl cancel --force {id}`")
+        elif not job["kept"]:
+            terminal.say(f"job {id} is being ended, but gpud cannot write its journal")
+    return not failed
+
+
+def mine(queued: bool, name: str | None, dry_run: bool, force: bool) -> None:
+    def is_meant(job: dict[str, Any]) -> bool:
+        waits = job["tasks"]["waiting"] if job["tasks"] else job["started"] is None
+        named = name is None or job["name"] == name or (job["name"] and fnmatchcase(job["name"], name))
+        return bool(named and not job["sweep"] and (waits or not queued))
+
+    # The last in line go first. None then starts on GPUs that another has left, or ends for want of another.
+    jobs = sorted(
+        filter(is_meant, listing.fetch(True, None)["jobs"]), key=lambda job: (bool(job["started"]), -job["id"])
+    )
+    if dry_run:
+        lines = (f"{ref(job)}  {job['state']}  {job['name'] or command_line(job['command'])}" for job in jobs[::-1])
+        terminal.emit("".join(printable(line) + "\n" for line in lines))
+        terminal.say(f"would cancel {count(len(jobs), 'job')}")
+        return
+    done = 0
+    for at in range(0, len(jobs), BATCH):
+        ids = [job["id"] for job in jobs[at : at + BATCH]]
+        done += len(client.call("cancel_mine", {"jobs": ids, "queued": queued, "force": force})["jobs"])
+    terminal.say(f"cancelled {count(done, 'job')}")

@@ -1,0 +1,112 @@
+"""Delivers one notification. The daemon starts it, and it is the job's owner by the time that `main` runs.
+
+Its last line on stderr says why it failed.
+"""
+
+import email.utils
+import encodings.idna  # noqa: F401 (sockets would import it later, with the user's rights)
+import http.client
+import json
+import os
+import re
+import smtplib
+import subprocess
+import sys
+import urllib.error
+import urllib.request
+from email.generator import BytesGenerator  # noqa: F401 (likewise)
+from email.message import EmailMessage
+from typing import Any
+
+from gpuctl import logfile, smallpack
+from gpuctl.terminal import shorten
+from gpuctl.units import printable
+from gpuctl.views import job as job_view
+from gpuctl.views.text import command_line, public, ref
+
+Message = dict[str, Any]
+
+TAIL_LINES, TAIL_BYTES = 20, 1 << 16
+ANSWER_SECONDS = 20
+NOBODY = 65534
+_COLOURS = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_HEADLINES = {"done": "is done", "failed": "failed", "timeout": "ran out of time"}
+
+
+def main(order: Message) -> None:
+    job, contact = public(order["job"]), smallpack.unpackb(order["payload"])["contact"]
+    tail = _last_lines(order["log"]) if order["log"] else None
+    if os.getuid() == 0:
+        os.setgroups([])
+        os.setresgid(NOBODY, NOBODY, NOBODY)
+        os.setresuid(NOBODY, NOBODY, NOBODY)
+    os.environb.clear()
+    os.environb.update({b"PATH": b"/usr/sbin:/usr/bin:/sbin:/bin", **contact["environment"]})
+
+    what = "has started" if order["occasion"] == "start" else _HEADLINES.get(job["state"], f"was {job['state']}")
+    subject = printable(
+        f"{job['host']}: job {ref(job)} {what}: {shorten(job['name'] or command_line(job['command']), 80)}"
+    )
+    body = f"{subject}\n\n{job_view.render(job, order['now'])}"
+    body += f"\nThe end of the log:\n\n{tail}\n" if tail else ""
+    try:
+        if order["channel"] == "mail":
+            _mail(order, contact["mail"], subject, body)
+        else:
+            _post(contact["webhook"], {"text": body, "event": order["occasion"], "job": job, "log_tail": tail})
+    except urllib.error.HTTPError as error:
+        sys.exit(f"the server answered {error.code}")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        # Everyone can read a job's events, and a webhook's address is a secret.
+        cause = getattr(error, "reason", error)
+        said = str(error) if isinstance(error, smtplib.SMTPException) else getattr(cause, "strerror", None)
+        sys.exit(said or type(cause).__name__)
+
+
+def _last_lines(path: bytes) -> str:
+    """As a terminal would have left them: a progress bar only in its last state."""
+    try:
+        with logfile.opened(path) as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - TAIL_BYTES))
+            text = log.read(TAIL_BYTES).decode(errors="replace")
+    except OSError as error:
+        return f"(it cannot be read: {error.strerror})"
+    lines = _COLOURS.sub("", text).rstrip("\r\n").split("\n")[-TAIL_LINES:]
+    return "\n".join(shorten(printable(line.rstrip("\r").rpartition("\r")[2].expandtabs()), 500) for line in lines)
+
+
+def _mail(order: Message, recipients: list[str], subject: str, body: str) -> None:
+    user, host = order["job"]["user"], order["job"]["host"]
+    own = f"{user}@{order['mail_domain'] or host}"
+    recipients = recipients or [own if order["mail_domain"] or order["smtp"] else user]
+    mail = EmailMessage()
+    mail["From"], mail["To"] = order["mail_from"] or own, ", ".join(recipients)
+    # The library would decode "=?...?=" in a job's name, even to a line break.
+    mail["Subject"] = subject.replace("=?", "= ?")
+    mail["Date"], mail["Message-ID"] = email.utils.formatdate(localtime=True), email.utils.make_msgid(domain=host)
+    mail["Auto-Submitted"] = "auto-generated"
+    mail.set_content(body, cte="quoted-printable")
+    if order["smtp"]:
+        server, port = order["smtp"]
+        with smtplib.SMTP(server, port, local_hostname=host, timeout=ANSWER_SECONDS) as relay:
+            if refused := relay.send_message(mail, to_addrs=recipients):
+                sys.exit(f"the relay refused {len(refused)} of the addresses")
+        return
+    if not os.path.exists(order["sendmail"]):
+        sys.exit(f"there is no {order['sendmail']}; an admin can install a mail program, or set `smtp`")
+    sendmail = [order["sendmail"], "-i", "--", *recipients]
+    if status := subprocess.run(sendmail, input=mail.as_bytes(), timeout=2 * ANSWER_SECONDS, check=False).returncode:
+        sys.exit(f"{order['sendmail']} exited with status {status}")
+
+
+def _post(url: str, message: Message) -> None:
+    headers = {"Content-Type": "application/json", "User-Agent": "gpud"}
+    opener = urllib.request.build_opener(_NoRedirects)
+    opener.open(urllib.request.Request(url, json.dumps(message).encode(), headers), timeout=ANSWER_SECONDS).close()
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """urllib would follow one with a GET, and the message would be lost without a word."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None

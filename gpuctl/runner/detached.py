@@ -1,0 +1,175 @@
+"""The keeper of a submitted job. The daemon starts it, and it is the job's owner by the time that `main` runs.
+
+So the folder and the log are opened with the owner's rights, and never with root's. Until the job has begun,
+stderr goes to the daemon, and what is said there becomes the reason why the job failed.
+"""
+
+from __future__ import annotations
+
+import _signal
+import os
+import sys
+import time
+import zlib
+
+from gpuctl import client, smallpack
+from gpuctl.runner import command, linux
+from gpuctl.runner.reporter import DOWN_RETRY_WITH_NEWS, Reporter
+from gpuctl.runner.tty import Tty
+from gpuctl.runner.variables import job_variables
+from gpuctl.runner.vigil import Vigil
+from gpuctl.units import shortened, with_task
+from gpuctl.wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+    from gpuctl.client import Message
+
+# At shutdown everything gets SIGTERM, in no set order. A command that ended this soon before ours came got it first.
+SHUTDOWN_SPREAD = 1.0
+
+
+def main(order: Message) -> NoReturn:
+    for number in _signal.valid_signals() - {_signal.SIGKILL, _signal.SIGSTOP, _signal.SIGPIPE, _signal.SIGXFSZ}:
+        _signal.signal(number, _signal.SIG_DFL)
+    _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
+    try:
+        _run(order, smallpack.unpackb(order["payload"]))
+    except Refusal as refusal:
+        sys.exit(refusal.message)
+    except OSError as error:
+        sys.exit(f"cannot start a process: {error.strerror}")
+
+
+def _run(order: Message, payload: Message) -> NoReturn:
+    daemon, environment = os.getppid(), payload["environment"]
+    argv = _arguments(order, payload)
+    try:
+        os.chdir(order["cwd"])
+    except OSError as error:
+        raise Refusal(f"cannot enter its folder: {error.strerror}") from None
+    log = _open_log(order["log"], order["own_log"])
+    try:
+        os.sched_setaffinity(0, payload["cpus"])
+    except OSError:
+        pass  # those processors are gone, so any will do
+    tty = Tty(order["terminal"], environment, log) if order["terminal"] else None
+
+    signals = command.Signals()
+    _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    gate_in, gate = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            os.setpgid(0, 0)
+            streams = [tty.take()] * 3 if tty else [os.open(os.devnull, os.O_RDONLY), log, log]
+            for target, fd in enumerate(streams):
+                os.dup2(fd, target)
+            linux.close_all_but({0, 1, 2, gate_in})
+            command.await_gate(gate_in, None, argv, environment | (Tty.VARIABLES if tty else {}), signals)
+        finally:
+            os._exit(125)
+    os.close(gate_in)
+
+    path = os.fsdecode(order["socket"])
+    fields = {key: order[key] for key in ("job", "key", "attempt")}
+    shown = shortened(argv) if "lines" in payload else None
+    link, grant = _begin(path, {**fields, "command": child, "shown": shown}, daemon)
+    if not grant["granted"]:
+        os.kill(child, _signal.SIGKILL)
+        os.waitpid(child, 0)
+        os._exit(0)
+    os.dup2(log, 2)
+    os.chdir("/")
+    variables = job_variables(order["job"], order["key"], grant, environment)
+    _Keeper(child, order["receipt"], tty).keep(
+        gate, variables, order["job"], Reporter(path, order["job"], order["key"], link)
+    )
+
+
+def _arguments(order: Message, payload: Message) -> list[bytes]:
+    task = order["task"]
+    if "lines" in payload:
+        return [payload["shell"], b"-c", with_task(zlib.decompress(payload["lines"]).split(b"\0")[task], task)]
+    # The daemon's copy of a very long command is cut short.
+    return [with_task(word, task) for word in payload.get("command") or order["command"]]
+
+
+def _open_log(path: bytes, private: bool) -> int:
+    try:
+        if not os.path.lexists(folder := os.path.dirname(path)):
+            os.makedirs(folder, 0o700 if private else 0o777, exist_ok=True)
+        # Without O_NONBLOCK, a named pipe that nobody reads would keep the GPUs waiting.
+        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOCTTY | os.O_NONBLOCK
+        log = os.open(path, flags, 0o600 if private else 0o666)
+    except OSError as error:
+        raise Refusal(f"cannot write its log: {error.strerror}") from None
+    os.set_blocking(log, True)
+    return log
+
+
+def _begin(path: str, fields: Message, daemon: int) -> tuple[client.Link | None, Message]:
+    """Once it has asked, the start may be on disk, and only an answer tells. Before that, a new daemon starts anew."""
+    asked, pause = False, 0.02
+    while not client.is_gone_for_good(path) and (asked or os.getppid() == daemon):
+        link = None
+        try:
+            link = client.Link(path)
+            asked = True
+            return link, link.call("begin", fields)
+        except Refusal as refusal:
+            if link:
+                link.close()
+            if link and not isinstance(refusal, client.Away):
+                raise
+        if _signal.sigtimedwait({_signal.SIGTERM}, 0):
+            break
+        time.sleep(pause := min(2 * pause, DOWN_RETRY_WITH_NEWS))
+    return None, {"granted": False}
+
+
+class _Keeper(Vigil):
+    def __init__(self, child: int, receipt: list[int], tty: Tty | None) -> None:
+        self._receipt, self._tty = receipt, tty
+        self._terminated_at: float | None = None
+        self._noted: tuple[bytes, bool] = (b"", False)
+        super().__init__("submit", child, _signal.SIGTERM)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number == _signal.SIGTERM and self._terminated_at is None:
+            self._terminated_at = time.monotonic()
+
+    def keep(self, gate: int, variables: dict[bytes, bytes], job: int, reporter: Reporter) -> NoReturn:
+        self._open_gate(gate, variables, job, reporter)
+        tty = self._tty
+        while True:
+            self._reap()
+            if tty:
+                tty.pump()
+            self._leave_receipt()
+            self._report()
+            self._leave_receipt()
+            # A machine that is shutting down should not have to wait for a daemon that has stopped already.
+            if self._empty and (reporter.finished or (reporter.failing and self._terminated_at is not None)):
+                if tty:
+                    tty.close()
+                os._exit(0)
+            self._sleep(tty.fds if tty else (), [tty.due] if tty else ())
+
+    def _leave_receipt(self) -> None:
+        """A command that was ended by a shutdown has no status of its own: it is to start again."""
+        if self._status is None:
+            return
+        shut_down = self._terminated_at is not None and self._terminated_at < self._exited_at + SHUTDOWN_SPREAD
+        text, durable = note = (b"" if shut_down else b"%d" % self._status, self._reporter.failing)
+        for fd in self._receipt if note != self._noted else ():
+            try:
+                os.pwrite(fd, text, 0)
+                os.ftruncate(fd, len(text))
+                if durable:
+                    os.fsync(fd)
+            except OSError:
+                pass  # the report remains
+        self._noted = note

@@ -1,0 +1,50 @@
+"""`update` and `retry`."""
+
+from dataclasses import replace
+
+from gpuctl.units import format_time
+from gpuctl.wire import Refusal
+from gpud.core import admission, sweeps
+from gpud.core.model import Job, Now, Spec
+from gpud.core.records import Record, Updated
+from gpud.core.table import Table
+
+
+def update(table: Table, job: Job, time: float | None, held: bool | None, user: str, now: Now) -> list[Record]:
+    """For a sweep, the change reaches each of its tasks that it suits."""
+    what = f"cannot update job {job.id}"
+    if time is None and held is None:
+        raise Refusal(f"{what}: no change was named", "give --time, --hold or --unhold", "usage")
+    if job.outcome:
+        raise Refusal(f"{what}: it is {job.state if job.ended else 'ending'}", f"see `gpuctl show {job.id}`")
+    if held and job.lease:
+        raise Refusal(
+            f"{what}: it is running already", f"only a waiting job can be held; `gpuctl cancel {job.id}` ends it"
+        )
+    if time is not None:
+        admission.check_limits(
+            table, replace(job.spec, demand=replace(job.spec.demand, time=time, grace=None, signal=None))
+        )
+    records: list[Record] = []
+    for each in (job, *table.state.tasks.get(job.id, {}).values()):
+        if each.lease and time is not None and (ran := now.uptime - each.lease.begun) >= time:
+            raise Refusal(
+                f"{what}: {'it' if each is job else 'a task'} has run for {format_time(ran)} already",
+                "--time is the whole limit, counted from the start; use `gpuctl cancel` to end it now",
+            )
+        if not each.outcome and (time is not None or not each.lease):
+            records.append(Updated(now.wall, each.id, user, time, None if each.lease else held))
+    return records
+
+
+def again(job: Job) -> Spec:
+    """What `retry` queues: the same work, free of its dependencies. Of a sweep, the tasks that did not succeed."""
+    what, batch = f"cannot retry job {job.id}", job.spec.batch
+    if batch is None:
+        raise Refusal(f"{what}: only a submitted job is kept whole", "type its command again")
+    if job.live:
+        raise Refusal(f"{what}: it has not ended", f"wait for it, or end it with `gpuctl cancel {job.id}`")
+    if batch.sweep and job.progress and job.state != "done":
+        left = sweeps.spans_of([*job.progress.unfinished, *sweeps.to_come(job)])
+        batch = replace(batch, sweep=replace(batch.sweep, spans=left or batch.sweep.spans))
+    return replace(job.spec, batch=replace(batch, after=(), after_any=()))

@@ -1,0 +1,40 @@
+"""Adds up what running jobs really use. It reaches the journal now and then, and when a job ends."""
+
+from gpud.core.model import Job, Now, Usage
+from gpud.core.records import Measured, Record
+from gpud.core.table import Table
+
+# Over a longer silence of the driver, use is unknown. Energy is a counter, and is known regardless.
+MAX_GAP = 300.0
+
+
+def add(table: Table, job: Job, more: Usage) -> None:
+    if job.lease and job.live:
+        table.usage[job.id] = table.usage_of(job).plus(more)
+
+
+def take_in(table: Table, now: Now) -> None:
+    """Each job is charged for its GPUs since the reading before, or since its start."""
+    memory: dict[int, int] = {}
+    for uuid, sample in table.samples.items():
+        then, energy = table.metered.get(uuid, (now.uptime, None))
+        table.metered[uuid] = now.uptime, sample.energy
+        if (job := table.state.owners.get(uuid)) is None or job.lease is None:
+            continue
+        for tenant in table.tenants(uuid):
+            if tenant.memory is not None and table.job_of(tenant, uuid) is job:
+                memory[job.id] = memory.get(job.id, 0) + tenant.memory
+        if (seconds := now.uptime - max(then, job.lease.begun)) <= 0:
+            continue
+        if sample.utilization is not None and seconds <= MAX_GAP:
+            add(table, job, Usage(observed=seconds, busy=seconds * sample.utilization / 100))
+        # The counter starts again when the driver is loaded.
+        if energy is not None and sample.energy is not None and sample.energy >= energy:
+            add(table, job, Usage(energy=(sample.energy - energy) * seconds / (now.uptime - then)))
+    for id, used in memory.items():
+        add(table, table.state.jobs[id], Usage(peak_gpu_memory=used))
+
+
+def checkpoint(table: Table, now: Now) -> list[Record]:
+    """Its time also bounds how long the jobs ran, should the power be cut."""
+    return [Measured(now.wall, job.id, table.usage_of(job)) for job in table.state.running.values()]

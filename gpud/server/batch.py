@@ -1,0 +1,83 @@
+"""The verbs for jobs that the daemon starts itself: `submit`, `retry`, and a keeper's `begin`."""
+
+from dataclasses import replace
+from functools import partial
+
+from gpuctl.wire import Refusal
+from gpud.core import admission, changes, endings
+from gpud.core.model import Job, Spec
+from gpud.core.records import Queued
+from gpud.host import pidfd, procfs
+from gpud.host.threads import in_thread
+from gpud.server import intake, leasing, requests, views
+from gpud.server.connection import Message
+from gpud.server.context import Call
+from gpud.server.launcher import stored_order
+
+NOW_PATIENCE = 20.0
+
+
+async def submit(call: Call, request: requests.Submit) -> Message:
+    parts = call.parts
+    if not (request.command and request.cwd.startswith(b"/") and request.batch.log.startswith(b"/")):
+        raise Refusal("cannot accept the job: it needs a command, and whole paths", "see the protocol", "usage")
+    before = [intake.job_at(call, ref, "wait for").id for ref in request.after]
+    before_any = [intake.job_at(call, ref, "wait for").id for ref in request.after_any]
+    batch = replace(request.batch, after=tuple(before), after_any=tuple(before_any), task=None)
+    if batch.own_log and parts.log_prefix:
+        batch = replace(batch, log=parts.log_prefix)
+    spec = replace(intake.spec(call, request, "submit", await call.user()), batch=batch)
+    return await _queue(call, spec, request.payload)
+
+
+async def retry(call: Call, request: requests.Retry) -> Message:
+    job = call.parts.ledger.job(request.job, request.task)
+    if job.spec.uid != call.uid:
+        raise Refusal(f"cannot retry job {job.ref}: it belongs to {job.spec.user}", "ask them to", "denied")
+    intake.check_key(request.key)
+    spec = replace(changes.again(job), key=request.key, user=await call.user())
+    try:
+        payload = (await in_thread(partial(stored_order, call.parts.launches, job)))["payload"]
+    except OSError:
+        raise Refusal(
+            f"cannot retry job {job.ref}: its environment is kept for only a week", "submit it anew"
+        ) from None
+    return await _queue(call, spec, payload)
+
+
+async def _queue(call: Call, spec: Spec, payload: bytes) -> Message:
+    parts = call.parts
+
+    def admit(spec: Spec) -> Queued:
+        assert spec.batch
+        before = [parts.ledger.job(id) for id in (*spec.batch.after, *spec.batch.after_any)]
+        return admission.admit(parts.table, spec, [], procfs.now(), before)
+
+    job = parts.ledger.by_key(call.uid, spec.key) or await intake.queue(call, spec, admit, payload)
+    if spec.batch and spec.batch.max_wait == 0:
+        await parts.granter.fresh(NOW_PATIENCE)
+        if job.reason and job.reason.startswith(endings.GAVE_UP):
+            hint = "see who is in the way with `gpuctl ls`, or allow a longer --max-wait"
+            raise Refusal(f"cannot start job {job.id} now", hint, "max-wait")
+    return parts.audience.standing(job)
+
+
+async def begin(call: Call, request: requests.Begin) -> Message:
+    """Two keepers may be about for one job, if the daemon that started the first has died. One gets it."""
+    parts, job = call.parts, call.own_job(request.job, request.key)
+    command = pidfd.owned(request.command, call.uid)
+    if not job.spec.batch or command.parent != call.process.pid:
+        raise Refusal(f"cannot start job {job.id} in a process that you did not fork", "see the protocol", "denied")
+    intake.check_command(request.shown or ())
+    async with parts.starting:
+        if (job.state, job.attempt) == ("queued", request.attempt):
+            await leasing.start(call, job, (call.process,), command.process, request.shown)
+    if not _is_kept_by_caller(call, job):
+        parts.granter.wake()
+        return {"granted": False}
+    parts.audience.attach(job, call.connection)
+    return {"granted": True, **views.grant(job)}
+
+
+def _is_kept_by_caller(call: Call, job: Job) -> bool:
+    return job.state == "running" and job.lease is not None and call.process in job.lease.holders

@@ -1,0 +1,32 @@
+"""A file for each running submitted job, in which its keeper leaves the exit status.
+
+Without it, a job that finished while the daemon was away would be run again after a reboot.
+"""
+
+import os
+from contextlib import suppress
+
+from gpud.core.model import Job
+from gpud.store.folder import Folder
+
+
+class Receipts:
+    def __init__(self, state: Folder) -> None:
+        self._folder = Folder(state.path / "receipts")
+
+    def open(self, job: Job) -> int:
+        self._folder.create()
+        return os.open(self._folder.path / f"{job.id}.{job.attempt}", os.O_WRONLY | os.O_CREAT, 0o600)
+
+    def status(self, job: Job) -> int | None:
+        """The exit status, or minus the signal."""
+        with suppress(OSError, ValueError):
+            return int((self._folder.path / f"{job.id}.{job.attempt}").read_bytes())
+        return None
+
+    def collect(self, live: dict[int, Job]) -> None:
+        for file in self._folder.path.glob("*.*"):
+            with suppress(OSError, ValueError):
+                job = live.get(int(file.stem))
+                if job is None or not job.live or file.suffix != f".{job.attempt}":
+                    file.unlink()
