@@ -84,7 +84,7 @@ def _text(name: str, value: object) -> object:
     return commas(value) or None if isinstance(value, Sequence) else str(value)
 
 
-def _values(verb: str, **keywords: object) -> options.Values:
+def _values(verb: str, **keywords: object) -> dict[str, Any]:
     given = {}
     for option in options.OPTIONS[verb]:
         value = keywords.get(option.name)

@@ -293,6 +293,8 @@ def drain(
     """For admins: grant nothing new on these GPUs. Running jobs go on."""
     names = [name for text in gpus or () for name in options.gpu_ids(text)]
     reply = client.call("drain", {"gpus": names, "all": every, "off": off, "reason": options.valid_text(reason)})
+    for note in reply["notes"]:
+        terminal.say(note)
     line = terminal.StatusLine()
     while not off:
         listing = client.call("ls", {"limit": 0})

@@ -138,7 +138,7 @@ def printable(text: str) -> str:
     """`text` with control characters written out, so that it cannot drive someone else's terminal."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def with_task(text: bytes, task: int | None) -> bytes:

@@ -14,18 +14,25 @@ from gpuctl import wire
 from gpuctl.units import count, printable
 from gpuctl.wire import Refusal
 from gpud import settings as settings_file
+from gpud.core.model import Gpu
+from gpud.core.table import is_named
 from gpud.devices.prober import Prober
-from gpud.host import containment
+from gpud.host import accounts, containment
 from gpud.host.containment import Containment
 from gpud.settings import Settings
 
 ANSWER_SECONDS = 10
 _DRIVER_HINT = "see whether nvidia-smi works; after a driver upgrade, reload the driver or reboot"
 _FENCE_HINT = 'it needs root, cgroup v2 and CONFIG_CGROUP_BPF; set enforce = "watch" to do without'
+_WARNING_HINTS = {
+    "journal": ("journal", "free some space on its disk"),
+    "`gpus` setting": ("settings", "`nvidia-smi -L` lists the GPUs"),
+    "drain --all": ("driver", "`gpuctl drain --all --off` ends that"),
+}
 _GPU_HINTS = {
     "faulty": "see `journalctl -k | grep NVRM`; reset it after `gpuctl drain --all --wait`, then `drain --all --off`",
     "stuck": "it comes back by itself when what is named has gone",
-    "drained": "`gpuctl drain --off` puts it back in service",
+    "drained": "`gpuctl drain --off {}` puts it back in service",
 }
 
 
@@ -48,6 +55,8 @@ def findings(config: Path | None, path: Path, only_settings: bool) -> Iterator[F
         yield Finding("ok", "settings", str(config) if config and config.exists() else "no file; the defaults apply")
     except Refusal as refusal:
         yield Finding("FAULT", "settings", refusal.message, refusal.hint)
+    if settings.admin_group != Settings.admin_group and accounts.group_id(settings.admin_group) is None:
+        yield Finding("note", "settings", f"there is no group {settings.admin_group!r}", "only root is an admin")
     if only_settings:
         return
 
@@ -58,7 +67,9 @@ def findings(config: Path | None, path: Path, only_settings: bool) -> Iterator[F
         yield _socket(path)
     except Refusal as refusal:
         yield Finding("note" if refusal.code == "absent" else "FAULT", "socket", refusal.message, refusal.hint)
-    yield from _as_the_daemon_sees_it(listing) if listing else _as_seen_from_here(settings)
+        if refusal.code == "denied":
+            return  # what this user could try out says nothing of the daemon
+    yield from _as_the_daemon_sees_it(listing, settings) if listing else _as_seen_from_here(settings)
 
 
 def _listing(path: Path) -> dict[str, Any]:
@@ -76,11 +87,16 @@ def _listing(path: Path) -> dict[str, Any]:
     except (FileNotFoundError, ConnectionRefusedError):
         raise Refusal(f"no daemon is running at {path}", start, "absent") from None
     except PermissionError:
-        raise Refusal(f"you may not open {path}", "run `sudo gpud check`, or join the socket's group") from None
+        raise Refusal(
+            f"you may not open {path}", "run `sudo gpud check`, or join the socket's group", "denied"
+        ) from None
     except OSError as error:
         raise Refusal(f"the daemon at {path} does not answer: {error.strerror or error}", start) from None
     if "error" in reply:
-        raise Refusal(reply["error"]["message"], reply["error"]["hint"])
+        down = reply["error"]["code"] == "down"
+        raise Refusal(
+            reply["error"]["message"], "mend that, then `systemctl start gpud`" if down else reply["error"]["hint"]
+        )
     listing: dict[str, Any] = reply["ok"]
     return listing
 
@@ -100,18 +116,28 @@ def _socket(path: Path) -> Finding:
     return Finding("note", "socket", f"{text}, which lists no members", f"add people with `usermod -aG {group} NAME`")
 
 
-def _as_the_daemon_sees_it(listing: dict[str, Any]) -> Iterator[Finding]:
+def _as_the_daemon_sees_it(listing: dict[str, Any], settings: Settings) -> Iterator[Finding]:
     gpus = listing["gpus"]
     if gpus and not listing["warnings"]:
         yield Finding("ok", "driver", count(len(gpus), "GPU") + ", simulated" * any(g["simulated"] for g in gpus))
     for warning in listing["warnings"]:
-        topic, hint = ("journal", "free some space on its disk") if "journal" in warning else ("driver", _DRIVER_HINT)
+        topic, hint = next(
+            (found for word, found in _WARNING_HINTS.items() if word in warning), ("driver", _DRIVER_HINT)
+        )
         yield Finding("FAULT", topic, warning, hint)
+    known = [Gpu(gpu["uuid"], gpu["index"], gpu["name"]) for gpu in gpus]
+    for name in settings.gpus or () if gpus else ():
+        if not any(is_named(gpu, name) for gpu in known):
+            hint = "`nvidia-smi -L` lists them; after a change, run `systemctl reload gpud`"
+            yield Finding("FAULT", "settings", f"`gpus` names GPU {name}, which gpud does not have", hint)
     for gpu in gpus if not listing["warnings"] else ():
         if hint := _GPU_HINTS.get(gpu["state"], ""):
             level: Any = "FAULT" if gpu["state"] == "faulty" else "note"
-            yield Finding(level, f"GPU {gpu['index']}", f"{gpu['state']}: {gpu['reason']}", hint)
-    yield from (Finding("FAULT", "fence", text, _FENCE_HINT) for text in listing["lapses"])
+            yield Finding(level, f"GPU {gpu['index']}", f"{gpu['state']}: {gpu['reason']}", hint.format(gpu["index"]))
+    yield from (
+        Finding("FAULT", "fence", text, _FENCE_HINT if settings.cgroups else "set cgroups = true")
+        for text in listing["lapses"]
+    )
     yield from (Finding("note", "fence", text) for text in listing["notes"])
     if not listing["lapses"] and not listing["notes"]:
         yield Finding("ok", "fence", f"each job has a cgroup and a device filter (enforce is {listing['enforce']})")

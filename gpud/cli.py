@@ -113,7 +113,7 @@ def check(
 def unlock() -> None:
     """Lift the lock that enforce = "lock" leaves on logins.
 
-    It is for when gpud is stopped for good: a running daemon follows its settings.
+    It is for when gpud is stopped for good: a running daemon puts it back.
     """
     try:
         print("the lock was lifted" if Lock("").lift() else "there was no lock")

@@ -93,8 +93,16 @@ _KEYS: dict[str, Reader] = {
 }
 
 
+def _is_absent(file: Path) -> bool:
+    try:
+        file.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
 def load(file: Path | None) -> Settings:
     """None gives the defaults. So does the system's file where it does not exist."""
-    if file is None or (file == SYSTEM_FILE and not file.exists()):
+    if file is None or (file == SYSTEM_FILE and _is_absent(file)):
         return Settings()
     return Settings(**read_toml(file).read(_KEYS))

@@ -69,7 +69,9 @@ def read_toml(file: Path) -> Section:
     try:
         raw = file.read_bytes()
     except OSError as error:
-        raise Refusal(f"cannot read {file}: {error.strerror}", "check the path", "settings") from None
+        raise Refusal(
+            f"cannot read {file}: {error.strerror}", "check the path, and who may read it", "settings"
+        ) from None
     # As Windows editors save it: a byte order mark, perhaps UTF-16, and a legacy code page in comments.
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     lines = re.split(r"\r\n|\r|\n", raw.decode("utf-16" if wide else "utf-8-sig", errors="replace"))

@@ -30,7 +30,7 @@ def shell(environment: dict[bytes, bytes]) -> bytes:
 
 
 def warn_if_work_escapes(argv: list[bytes]) -> None:
-    """These programs only ask a server to do the work, and the server is not part of the job."""
+    """These programs have the work done outside the job's cgroup."""
     words = [os.path.basename(word) for word in argv[:4]]
     program = next((word for word in words if word != b"sudo" and not word.startswith(b"-")), b"")
     if program in (b"docker", b"docker-compose"):
@@ -39,6 +39,9 @@ def warn_if_work_escapes(argv: list[bytes]) -> None:
             "hint: keep it in the foreground, and pass it this job's GPUs: "
             "gpuctl run -- sh -c 'exec docker run --rm --gpus \"$GPUD_DOCKER_GPUS\" IMAGE'\n"
         )
+    elif program in (b"su", b"systemd-run"):
+        terminal.say(f"warning: {program.decode()} leaves the job's fence, where GPU numbers mean other people's GPUs")
+        terminal.write(f"hint: put it first, as in `{program.decode()} ... gpuctl run -- CMD`\n")
     elif program in (b"tmux", b"screen"):
         name = program.decode()
         terminal.say(f"warning: what you start in {name} runs outside the job, or is ended when you detach")

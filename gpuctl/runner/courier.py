@@ -3,6 +3,7 @@
 Its last line on stderr says why it failed.
 """
 
+import email.policy
 import email.utils
 import encodings.idna  # noqa: F401 (sockets would import it later, with the user's rights)
 import http.client
@@ -79,7 +80,7 @@ def _mail(order: Message, recipients: list[str], subject: str, body: str) -> Non
     user, host = order["job"]["user"], order["job"]["host"]
     own = f"{user}@{order['mail_domain'] or host}"
     recipients = recipients or [own if order["mail_domain"] or order["smtp"] else user]
-    mail = EmailMessage()
+    mail = EmailMessage(email.policy.default)
     mail["From"], mail["To"] = order["mail_from"] or own, ", ".join(recipients)
     # The library would decode "=?...?=" in a job's name, even to a line break.
     mail["Subject"] = subject.replace("=?", "= ?")

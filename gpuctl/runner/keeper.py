@@ -118,12 +118,17 @@ class Keeper(Vigil):
         to_group = from_keyboard or (witnessed is not None and witnessed.si_pid == sender)
         try:
             group = os.getpgid(self._child)
-            if not to_group:
+            if not to_group or (sender and self._was_missed_by(sender)):
                 os.kill(self._child, number)
             elif group != os.getpgrp():
                 os.killpg(group, number)  # it has moved to a group of its own, as `timeout` and shells do
         except (ProcessLookupError, PermissionError):
             pass
+
+    def _was_missed_by(self, sender: int) -> bool:
+        """systemd signals a whole cgroup, and the command has one of its own."""
+        apart = linux.read(f"/proc/{self._child}/cgroup") != linux.read("/proc/self/cgroup")
+        return apart and linux.stat(sender)[0] == b"systemd"
 
     def _on_change(self, status: int) -> None:
         if os.WIFSTOPPED(status):

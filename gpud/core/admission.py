@@ -27,6 +27,11 @@ def admit(table: Table, spec: Spec, enclosing: list[Job], now: Now, before: Sequ
                 "it could wait for itself",
                 "run the command without gpuctl to use this job's GPUs, or ask from outside the job",
             )
+        if job.lease and job.lease.fenced and not spec.is_contained and spec.demand.gpus:
+            raise Refusal(
+                f"cannot request GPUs inside job {job.id}: its fence would keep the script from opening them",
+                "use `gpuctl run -- CMD` here, or ask from outside the job",
+            )
     check_limits(table, spec)
     _check_load(table, spec)
     demand = replace(spec.demand, gpu_ids=_resolve(table, spec.demand))
@@ -112,7 +117,9 @@ def _resolve(table: Table, demand: Demand) -> tuple[str, ...]:
     if demand.gpus and not table.state.gpus:
         raise Refusal(
             f"cannot grant {count(demand.gpus, 'GPU')}: {table.problem or 'this machine has none'}",
-            "see whether nvidia-smi works; to try gpud without a GPU, start it with --simulate 2",
+            "an admin can end that with `gpuctl drain --all --off`"
+            if table.state.let_go
+            else "see whether nvidia-smi works; to try gpud without a GPU, start it with --simulate 2",
         )
     gpus = table.managed()
     uuids: list[str] = []

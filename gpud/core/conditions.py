@@ -63,7 +63,7 @@ def leftover(table: Table, uuid: str) -> str | None:
 
 def unleased(table: Table, gpu: Gpu) -> Condition:
     """The condition of `gpu`, leaving aside leases and offers."""
-    drained = table.state.drains.get(gpu.uuid)
+    drained = table.state.drain_of(gpu.uuid)
     if fault := table.state.faults.get(gpu.uuid):
         return Condition("faulty", fault)
     if table.problem:
@@ -94,7 +94,7 @@ def condition(table: Table, gpu: Gpu) -> Condition:
     if gpu.uuid in table.state.owners:
         if beneath.state == "faulty" and beneath.reason != table.problem:
             return beneath
-        return Condition("leased", f"drained {beneath.reason}" if gpu.uuid in table.state.drains else None)
+        return Condition("leased", f"drained {beneath.reason}" if table.state.drain_of(gpu.uuid) else None)
     if waiter := table.offered(gpu.uuid):
         return Condition("leased", f"being handed to job {waiter.id}")
     return beneath

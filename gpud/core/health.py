@@ -46,7 +46,7 @@ def drain(table: Table, names: tuple[str, ...], everything: bool, off: bool, why
     if len(why) > MAX_NAME:
         raise Refusal("cannot use so long a reason", f"keep --reason to {MAX_NAME} characters", "usage")
     gpus = table.known()
-    uuids = [gpu.uuid for gpu in gpus] + list(table.state.drains) if everything else []
+    uuids = []
     for name in names:
         found = [gpu.uuid for gpu in gpus if is_named(gpu, name)]
         if len(found) != 1:
@@ -54,6 +54,11 @@ def drain(table: Table, names: tuple[str, ...], everything: bool, off: bool, why
             raise Refusal(f"cannot find GPU {name[:80]!r}: the GPUs here are {here}", "see `gpuctl ls`")
         uuids += found
     chosen = tuple(dict.fromkeys(uuids))
+    if off and everything:
+        # A GPU that was drained by itself, as for a repair, stays so when the work on the whole machine is done.
+        kept = table.state.drains if table.state.machine_drain else ()
+        every = dict.fromkeys([*table.state.gpus, *table.state.drains])
+        return Restored(now.wall, tuple(uuid for uuid in every if uuid not in kept), user, machine=True)
     if off:
         return Restored(now.wall, chosen, user)
-    return Drained(now.wall, chosen, user, why, let_go=everything)
+    return Drained(now.wall, chosen, user, why)

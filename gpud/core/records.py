@@ -9,7 +9,7 @@ from gpud.core.model import Gpu, Lease, Letter, Outcome, Process, Spec, Usage
 
 @dataclass(frozen=True, slots=True)
 class Booted:
-    """The machine has a new boot id. Remembered pids and GPU indices mean nothing now."""
+    """The machine has a new boot id. Remembered pids mean nothing now."""
 
     at: float
     boot_id: str
@@ -17,7 +17,7 @@ class Booted:
 
 @dataclass(frozen=True, slots=True)
 class Inventory:
-    """The GPUs of this boot, kept so that a daemon that starts with a broken driver still knows them."""
+    """The GPUs as last listed, kept so that a daemon that starts with a broken driver still knows them."""
 
     at: float
     gpus: tuple[Gpu, ...]
@@ -163,13 +163,12 @@ class Faulted:
 
 @dataclass(frozen=True, slots=True)
 class Drained:
-    """With `let_go`, NVML stays closed until the next Restored or Booted."""
+    """With no `uuids` it is the whole machine, and NVML stays closed until the next Restored or Booted."""
 
     at: float
     uuids: tuple[str, ...]
     user: str
     reason: str
-    let_go: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,6 +178,7 @@ class Restored:
     at: float
     uuids: tuple[str, ...]
     user: str
+    machine: bool = False  # the drain of the whole machine ends too
 
 
 @dataclass(frozen=True, slots=True)

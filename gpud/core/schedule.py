@@ -48,7 +48,7 @@ def turns(table: Table) -> Iterator[Turn]:
     states = [(gpu, condition(table, gpu).state) for gpu in table.managed()]
     free = [gpu for gpu, state in states if state == "free"]
     coming = [gpu for gpu, state in states if state == "leased" or _is_emptying(table, gpu, state)]
-    coming = [gpu for gpu in coming if gpu.uuid not in table.state.drains]
+    coming = [gpu for gpu in coming if not table.state.drain_of(gpu.uuid)]
     kept: dict[str, Job] = {}
     taken: set[str] = set()  # kept by those who start now
     for job in table.state.queue:

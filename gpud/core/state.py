@@ -75,6 +75,8 @@ class Snapshot:
     vacancies: dict[str, Vacancy] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
     drains: dict[str, str] = field(default_factory=dict)
+    machine_drain: str | None = None
+    exempt: tuple[str, ...] = ()
     let_go: bool = False
     letters: tuple[Letter, ...] = ()
     last_at: float = 0
@@ -106,6 +108,8 @@ class State:
         self.vacancies = dict(snapshot.vacancies)
         self.faults = dict(snapshot.faults)  # reasons by UUID, as are the drains
         self.drains = dict(snapshot.drains)
+        self.machine_drain = snapshot.machine_drain
+        self.exempt = snapshot.exempt  # from the drain of the machine
         self.let_go = snapshot.let_go
         self.letters = dict.fromkeys(snapshot.letters)
         self.last_at = snapshot.last_at  # the time of the last record
@@ -135,10 +139,15 @@ class State:
             dict(self.vacancies),
             dict(self.faults),
             dict(self.drains),
+            self.machine_drain,
+            self.exempt,
             self.let_go,
             tuple(self.letters),
             self.last_at,
         )
+
+    def drain_of(self, uuid: str) -> str | None:
+        return self.drains.get(uuid) or (None if uuid in self.exempt else self.machine_drain)
 
     def forget_past(self) -> None:
         """Drop what a snapshot leaves out."""
@@ -170,7 +179,7 @@ class State:
         match record:
             case Booted():
                 self.boot_id, self.let_go = record.boot_id, False
-                self.gpus, self.vacancies, self.faults = {}, {}, {}
+                self.vacancies, self.faults = {}, {}
             case Noted():
                 self._log(record.at, record.kind, record.text, record.job, record.user, record.gpus)
             case Repaired():
@@ -247,7 +256,8 @@ class State:
             case Drained():
                 why = f"by {record.user}" + (f": {record.reason}" if record.reason else "")
                 self.drains |= dict.fromkeys(record.uuids, why)
-                self.let_go |= record.let_go
+                if not record.uuids:
+                    self.machine_drain, self.exempt, self.let_go = why, (), True
                 self._tell_of_gpus(record, "drained", f"drained {why}")
             case Restored():
                 for uuid in record.uuids:
@@ -256,12 +266,21 @@ class State:
                     # The admin's word stands in for the memory sign. A reading must still show no process.
                     if vacancy := self.vacancies.get(uuid):
                         self.vacancies[uuid] = replace(vacancy, baseline=None)
+                self.machine_drain = None if record.machine else self.machine_drain
+                self.exempt = tuple(sorted({*self.exempt, *record.uuids}) if self.machine_drain else ())
                 self.let_go = False
                 self._tell_of_gpus(record, "restored", f"put back in service by {record.user}")
 
     def _tell_of_gpus(self, record: Drained | Restored, kind: str, text: str) -> None:
         indices = tuple(self.gpus[uuid].index for uuid in record.uuids if uuid in self.gpus)
-        self._log(record.at, kind, f"GPU {commas(indices)} {text}" if indices else text, None, record.user, indices)
+        self._log(
+            record.at,
+            kind,
+            f"GPU {commas(indices)} {text}" if indices else f"every GPU {text}",
+            None,
+            record.user,
+            indices,
+        )
 
     def _advance(self, job: Job, record: JobRecord) -> None:
         match record:

@@ -96,6 +96,7 @@ class Containment:
                 return
         options = ["--quiet", "--scope", "--collect", f"--unit={self._unit}", f"--slice={SLICE}"]
         properties = ["--property=Delegate=yes", "--property=TasksMax=infinity", "--description=GPU jobs"]
+        properties.append("--property=RefuseManualStop=yes")  # as by `systemctl stop 'gpud*'`
         # At shutdown the daemon stops first, or it would take the jobs for failed and start others. The file
         # systems stop last, so that a job can save a checkpoint.
         properties += ["--property=After=remote-fs.target", *(f"--property=Before={unit}" for unit in _own_service())]

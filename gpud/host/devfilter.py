@@ -10,6 +10,7 @@ import os
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
 NVIDIA_MAJOR = 195
@@ -94,17 +95,27 @@ def attach(cgroup: Path, name: str, program: bytes) -> None:
         _bpf(_PROG_ATTACH, "IIII", target, loaded, _ATTACH_CGROUP_DEVICE, _ALLOW_MULTI)
 
 
-def detach(cgroup: Path, name: str, *, keep_newest: bool = False) -> int:
-    """Take off the filters of this name, and return how many. Others', such as systemd's, stay."""
+def _attached(cgroup: Path, name: str) -> Iterator[tuple[int, int]]:
+    """A descriptor of the cgroup, and one of each filter of this name on it, the newest first."""
     ids = (ctypes.c_uint32 * 64)()
-    removed = 0
     with _closing(os.open(cgroup, os.O_RDONLY)) as target:
         _, fields = _bpf(_PROG_QUERY, "IIIIQI", target, _ATTACH_CGROUP_DEVICE, 0, 0, ctypes.addressof(ids), len(ids))
-        for id in ids[: fields[-1] - keep_newest]:
+        for id in reversed(ids[: fields[-1]]):
             with _closing(_bpf(_PROG_GET_FD_BY_ID, "I", id)[0]) as program:
                 info = ctypes.create_string_buffer(80)
                 _bpf(_OBJ_GET_INFO_BY_FD, "IIQ", program, len(info), ctypes.addressof(info))
                 if info.raw[64:].rstrip(b"\0") == name.encode():
-                    _bpf(_PROG_DETACH, "III", target, program, _ATTACH_CGROUP_DEVICE)
-                    removed += 1
+                    yield target, program
+
+
+def is_attached(cgroup: Path, name: str) -> bool:
+    return bool(list(_attached(cgroup, name)))
+
+
+def detach(cgroup: Path, name: str, *, keep_newest: bool = False) -> int:
+    """Take off the filters of this name, and return how many. Others', such as systemd's, stay."""
+    removed = 0
+    for target, program in islice(_attached(cgroup, name), keep_newest, None):
+        _bpf(_PROG_DETACH, "III", target, program, _ATTACH_CGROUP_DEVICE)
+        removed += 1
     return removed

@@ -56,7 +56,7 @@ def _confinement(pid: int) -> str | None:
         return "a reduced capability set"
     for link, words in _CONFINEMENTS.items():
         theirs = os.stat(f"/proc/{pid}/{link}")
-        free = (f"/proc/{other}/{link}" for other in ("self", 1))
+        free = (f"/proc/{process.pid}/{link}" for process in procfs.lineage(os.getpid()))
         if not any(os.path.exists(path) and os.path.samestat(theirs, os.stat(path)) for path in free):
             return words
     return None

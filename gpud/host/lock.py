@@ -19,12 +19,12 @@ class Lock:
         self._lifted = False
 
     def hold(self, minors: list[int] | None) -> str | None:
-        """Deny `minors`, or every GPU. Returns why that cannot be done. Repeating it costs one stat."""
+        """Deny `minors`, or every GPU. Returns why that cannot be done. It is cheap to repeat."""
         self._lifted = False
         try:
             # A user.slice that was stopped and started is a new cgroup, with no filter.
             wanted = os.stat(LOGINS.path).st_ino, devfilter.none_but_for_root(minors)
-            if wanted != self._applied:
+            if wanted != self._applied or self._was_taken_off():
                 devfilter.attach(LOGINS.path, self._name, wanted[1])
                 self._applied = wanted
                 with suppress(OSError):
@@ -34,6 +34,11 @@ class Lock:
         except OSError as error:
             return f"the kernel refuses a device filter ({error.strerror})"
         return None
+
+    def _was_taken_off(self) -> bool:
+        with suppress(PermissionError):  # looking takes more privilege than attaching
+            return not devfilter.is_attached(LOGINS.path, self._name)
+        return False
 
     def lift(self) -> bool:
         """Whether there was a lock to lift. An OSError means that there may still be one."""

@@ -101,6 +101,7 @@ class Daemon:
         await self._enforcer.configure(self._parts.settings)
         self._listen(listening)
         self._spawn(self._tick())
+        self._spawn(self._enforcer.keep_trying())
         self._spawn(self._checkpoint())
         self._spawn(self._tidy())
         self._spawn(self._supervisor.keep_track(lambda: self._parts.settings.poll))

@@ -1,5 +1,6 @@
 """Applies the `enforce` setting as far as this machine allows, and knows how far that is."""
 
+import asyncio
 import logging
 import os
 import zlib
@@ -18,6 +19,8 @@ from gpud.host.threads import in_thread
 from gpud.settings import SYSTEM_STATE, Settings
 
 log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 30.0
 
 
 def _suffix(state_dir: Path) -> str:
@@ -49,12 +52,28 @@ class Enforcer:
     async def configure(self, settings: Settings) -> None:
         """Try it all out, so that `ls` can say what works before any job depends on it."""
         self.settings = settings
+        await self._try_out()
+        self.tick()
+        if strays := sorted(
+            self._cgroups - {job.lease.cgroup for job in self._table.state.running.values() if job.lease}
+        ):
+            log.warning(
+                "processes of jobs that are not in the journal still run, with no lease, in %s", " ".join(strays)
+            )
+        for warning in self.warnings():
+            log.warning("%s", warning)
+
+    async def _try_out(self) -> None:
         if not self._no_cgroups:
             self._last = await in_thread(partial(self._containment.place, "job-trial", None, []))
         await self.sweep()
-        self.tick()
-        for warning in self.warnings():
-            log.warning("%s", warning)
+
+    async def keep_trying(self) -> None:
+        """What failed once may work again, and the warning should not wait for the next job to find that out."""
+        while True:
+            await asyncio.sleep(RETRY_SECONDS)
+            if self._last.cgroup_problem:
+                await self._try_out()
 
     async def contain(self, job: Job, lease: Lease) -> Lease:
         """Put the command where it belongs. Where that fails, the lease says so, and the job gets host indices."""
@@ -77,7 +96,7 @@ class Enforcer:
                 fenced = wanted is not None and not placement.filter_problem
                 return replace(lease, cgroup=placement.cgroup.name, fenced=fenced)
         # Left where it is, the command would be behind a filter that was not made for it.
-        if (not job.spec.batch and self._containment.base.holds(procfs.cgroup(lease.command.pid))) or self.lock_holds:
+        if not job.spec.batch and (self._containment.base.holds(procfs.cgroup(lease.command.pid)) or self.lock_holds):
             why = placement.cgroup_problem or self._no_cgroups
             raise Refusal(f"cannot give job {job.id} access to its GPUs: {why}", "ask an admin to run `gpud check`")
         return lease
@@ -116,18 +135,27 @@ class Enforcer:
     def tick(self) -> None:
         """Keep the lock as the settings want it."""
         # Without cgroups of their own, jobs would be locked out along with the logins.
-        self._lock_problem = self._no_cgroups or self._last.cgroup_problem
+        self._lock_problem = self._no_cgroups
         if self._obstacle:
             return
         if self.lock_holds:
-            chosen = [gpu.minor for gpu in self._table.managed() if gpu.minor is not None]
-            self._lock_problem = self._lock.hold(None if self.settings.gpus is None else chosen)
+            self._lock_problem = self._lock.hold(self._locked_minors())
             return
         try:
             if self._lock.lift():
                 log.info("the lock on logins was lifted")
         except OSError as error:
             log.info("cannot look for an earlier lock on logins: %s", error.strerror)
+
+    def _locked_minors(self) -> list[int] | None:
+        """None for every GPU, even unknown ones. A lease from before the lock may have no cgroup to escape it by."""
+        state = self._table.state
+        spared = {
+            uuid for uuid, job in state.owners.items() if job.lease and not job.lease.cgroup and not job.spec.batch
+        }
+        if not spared and (self.settings.gpus is None or not state.gpus):
+            return None
+        return [gpu.minor for gpu in self._table.managed() if gpu.minor is not None and gpu.uuid not in spared]
 
     def _fence_problem(self, gpus: list[Gpu]) -> str | None:
         problem = self._last.cgroup_problem or self._last.filter_problem

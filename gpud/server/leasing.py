@@ -61,6 +61,8 @@ async def take(call: Call, request: requests.Take) -> Message:
     parts, job = call.parts, call.own_job(request.job, request.key)
     if job.spec.client != call.process:
         raise Refusal(f"cannot start job {job.id}: another process asked for it", "leave it to that one", "denied")
+    if job.spec.kind == "request" and job.state == "queued":
+        refuse_if_locked(call, "request")
     async with parts.starting:
         if job.state == "queued":
             await start(call, job, *_processes(call, job, request))

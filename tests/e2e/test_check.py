@@ -42,3 +42,9 @@ def test_bad_settings(gpud):
     status, (finding,) = check(gpud, "--settings")
     assert status == 1
     assert re.match("FAULT settings .*line 2.* hint: .*fence", finding)
+
+
+def test_settings_that_name_what_is_not_there(gpud):
+    status, findings = check(gpud.start(2, socket_mode="0666", gpus=[0, 7], admin_group="no-such-group"))
+    assert status == 1
+    assert sum("names GPU 7" in finding or "no group 'no-such-group'" in finding for finding in findings) == 2

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.harness import GPUD, finish, need, need_cgroups, need_program, until
+from tests.support.harness import GPUD, assert_refused, finish, need, need_cgroups, need_program, until
 
 MINORS = (202, 200, 201)  # by index; no real machine has these
 # An open that the filter allows fails only afterwards, for want of a device.
@@ -50,6 +50,7 @@ def test_a_job_opens_only_its_own_gpus(gpud, driver):
 
 def test_a_job_started_from_one_without_gpus_gets_its_own_fence(gpud, driver):
     assert gpud.start(driver=driver).ok("run", "-n", 0, "gpuctl", "run", "--gpu-ids", 1, *OPENS) == "1 visible 0\n"
+    assert_refused(gpud.ctl("run", "-n", 0, "sh", "-c", "G=$(gpuctl request) || exit"), 1, "its fence")
 
 
 @pytest.mark.parametrize("why", ["watch", "cgroups", "kernel refuses", "which device node"])

@@ -157,3 +157,33 @@ def test_draining_all_lets_go_of_the_driver(gpud, make_driver):
 def test_a_bad_drain_drains_nothing(gpud, arguments, status, words):
     assert_refused(gpud.start(2).ctl("drain", *arguments), status, words)
     assert gpud.states() == ["free", "free"]
+
+
+@pytest.mark.usefixtures("admin")
+def test_work_on_the_whole_machine_leaves_a_single_drain_alone(gpud, make_driver):
+    driver = make_driver(3)
+    gpud.start(driver=driver).ok("drain", 2, "--reason", "new fan")
+    driver.set(1, xid=79)
+    gpud.await_gpus("free", "faulty", "drained")
+    gpud.ok("drain", "--all")
+    gpud.ok("drain", "--off", 0)
+    gpud.await_gpus("free", "faulty", "drained")
+    said = gpud.ctl("drain", "--all", "--off").stderr
+    assert ("it had Xid 79" in said, "GPU 2 stays drained" in said, "new fan" in said) == (True, True, True)
+    gpud.await_gpus("free", "free", "drained")
+    gpud.ok("drain", "--all", "--off")
+    gpud.await_gpus("free", "free", "free")
+
+
+@pytest.mark.usefixtures("admin")
+def test_a_machine_drained_while_its_driver_is_broken_stays_so_through_a_reboot(gpud, make_driver):
+    driver = make_driver(2)
+    gpud.start(driver=driver).power_cut()
+    driver.set(".", error=nvml.DRIVER_NOT_LOADED)
+    gpud.start().ok("drain", "--all")
+    id = gpud.submit("true")
+    gpud.power_cut()
+    driver.set(".", error=None)
+    assert gpud.start().states() == ["drained", "drained"]
+    gpud.ok("drain", "--all", "--off")
+    gpud.ok("wait", id)

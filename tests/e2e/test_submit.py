@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.harness import GPUCTL, alive, assert_refused, finish, parent_of, pid_in, until
+from tests.support.harness import GPUCTL, alive, assert_refused, finish, need_program, parent_of, pid_in, until
 
 FACTS = """
 import os, resource, sys
@@ -107,6 +107,8 @@ def test_what_is_gone_by_the_start_fails_the_job_with_the_reason(gpud):
 @pytest.mark.usefixtures("both_ways")
 @pytest.mark.parametrize("tty", [[], ["--tty"]])
 def test_python_under_bash_gets_the_warning_and_its_whole_grace_period(gpud, tty):
+    if tty:
+        need_program("tmux")
     (gpud.folder / "run.sh").write_text("echo $$ > bash; python train.py; echo never\n")
     (gpud.folder / "train.py").write_text(
         "import os, signal, time\n"

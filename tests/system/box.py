@@ -19,18 +19,19 @@ CONFINED = ["setpriv", "--bounding-set", ",".join(f"-{name}" for name in HOST_WI
 
 
 class Box:
-    def __init__(self):
+    def __init__(self, image, folder):
+        self._image, self._folder = image, folder
         self._cgroup = Cgroup(procfs.cgroup("self")) / f"gpud-box-{uuid.uuid4().hex[:8]}"
         self._systemd = None
         self._children = []
 
-    def boot(self, image, folder):
+    def boot(self):
         self._cgroup.path.mkdir()
         # The cgroup comes first, so that it is the root of the cgroup namespace. With `setsid -f`, no process
         # from outside the pid namespace stays in it, which would break `systemctl status`.
         join = ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', self._cgroup.path]
         apart = ["unshare", "--pid", "--mount", "--cgroup", "--net", "--uts", "--ipc", "setsid", "-f"]
-        command = [*join, *CONFINED, *apart, Path(__file__).with_name("init"), image, folder]
+        command = [*join, *CONFINED, *apart, Path(__file__).with_name("init"), self._image, self._folder]
         subprocess.run(command, env=ENV, stdin=subprocess.DEVNULL, check=True)
         self._systemd = until(self._find_systemd, "systemd to start")
         until(self.path("/run/systemd/private").exists, "systemd to listen")
@@ -42,7 +43,13 @@ class Box:
         members = (self._cgroup / "init.scope").members()
         return next((each for each in members if (procfs.status(each.pid, b"NSpid") or [])[-1:] == [1]), None)
 
+    def shut_down(self):
+        pidfd.send(self._systemd, signal.SIGRTMIN + 4)
+        until(lambda: not self._cgroup.is_populated(), "the box to power off")
+        self.close()
+
     def close(self):
+        """Cut the power."""
         if self._systemd:
             pidfd.send(self._systemd, signal.SIGKILL)
         self._cgroup.kill()
@@ -50,6 +57,7 @@ class Box:
             child.kill()
             with suppress(ValueError):
                 child.communicate()
+        self._children = []
         until(self._cgroup.remove, "the box to stop")
 
     def path(self, inside):

@@ -33,9 +33,9 @@ def bare(folder, nvml_library):
     need_program("mmdebstrap")
     if "\n195 " in Path("/proc/devices").read_text():
         pytest.skip("needs a machine without the NVIDIA driver, or the box's device nodes would be real")
-    box = Box()
+    box = Box(image.get(ROOT / "build/images"), folder)
     try:
-        box.boot(image.get(ROOT / "build/images"), folder)
+        box.boot()
         shutil.copy(nvml_library / "libnvidia-ml.so.1", box.path("/usr/lib"))
         box.driver = Driver(box.path("/var/lib/nvml"), None, len(MINORS))
         for index, minor in enumerate(MINORS):

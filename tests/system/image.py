@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import zlib
 
-PACKAGES = "systemd,systemd-sysv,dbus,dbus-user-session,libpam-systemd,python3,login,procps,man-db"
+PACKAGES = "systemd,systemd-sysv,dbus,dbus-user-session,libpam-systemd,python3-venv,login,procps,man-db"
 # These would change the host's kernel, or want a console or a network.
 MASKED = """
 systemd-sysctl.service systemd-modules-load.service systemd-binfmt.service systemd-random-seed.service

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.harness import assert_refused, finish, until
+from tests.support.harness import assert_refused, finish, line_from, until
 
 pytestmark = pytest.mark.system
 
@@ -63,3 +63,24 @@ def test_where_no_filter_can_be_attached(box):
 
     box.configure('enforce = "lock"')
     assert "the lock is off" in box.ok("gpuctl ls", "alice")
+
+
+def test_the_lock_stays_when_a_cgroup_cannot_be_made_or_someone_lifts_it(box):
+    box.configure('enforce = "lock"')
+    box.write("/sys/fs/cgroup/gpud.slice/gpud-jobs.scope/cgroup.max.descendants", "1")
+    assert_refused(box.run("gpuctl run true", "alice"), 125, "a cgroup cannot be made")
+    box.ok("gpud unlock")
+    until(lambda: box.ok("opens", "alice") == "", "the lock")
+    box.write("/sys/fs/cgroup/gpud.slice/gpud-jobs.scope/cgroup.max.descendants", "max")
+    assert box.ok("gpuctl run opens", "alice") == "2"
+
+
+def test_a_scripts_lease_from_before_the_lock_keeps_its_gpu(box):
+    script = box.start("G=$(gpuctl request); echo $G; read go; opens", "alice")
+    assert line_from(script.stdout) == "0"
+    waiter = box.start("G=$(gpuctl request --gpu-ids 0) || exit", "bob")
+    assert " is waiting" in line_from(waiter.stderr)
+    box.configure('enforce = "lock"')
+    assert script.communicate("\n")[0] == "2"
+    assert (waiter.wait(), "gpuctl run" in waiter.stderr.read()) == (1, True)
+    until(lambda: box.ok("opens", "alice") == "", "the lock")

@@ -43,9 +43,9 @@ def test_units_manuals_and_completion(box):
     assert box.ok("systemd-analyze verify --recursive-errors=no gpud.service gpud.socket gpud.slice 2>&1") == ""
     assert "--max-wait" in box.ok("man gpuctl", "alice")
     assert "--simulate" in box.ok("man gpud", "alice")
-    complete = """. /usr/share/bash-completion/completions/gpuctl; COMP_WORDS=(gpuctl re) COMP_CWORD=1
+    complete = """. /usr/share/bash-completion/completions/gpuctl; COMP_WORDS=(gpuctl ru) COMP_CWORD=1
     $(complete -p gpuctl | grep -o '_gpuctl\\w*') gpuctl; echo ${COMPREPLY[@]}"""
-    assert sorted(box.ok(complete, "alice").split()) == ["release", "request"]
+    assert box.ok(complete, "alice") == "run\n"
 
 
 def test_the_callers_python_does_not_matter(box):

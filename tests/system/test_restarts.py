@@ -78,3 +78,19 @@ def test_an_upgrade(box, package, tmp_path):
 def test_the_scopes_anchor_is_killed(box):
     anchor = "$(cat /sys/fs/cgroup/gpud.slice/gpud-jobs.scope/anchor/cgroup.procs)"
     comes_through(box, lambda end_one: (box.ok(f"kill -9 {anchor}"), end_one()))
+
+
+def test_any_number_of_quick_restarts(box):
+    comes_through(box, lambda end_one: (box.ok("for _ in $(seq 12); do systemctl restart gpud; done"), end_one()))
+
+
+def test_stopping_everything_that_is_called_gpud(box):
+    comes_through(box, lambda end_one: (box.run("systemctl stop 'gpud*'"), end_one(), box.ok("systemctl start gpud")))
+
+
+def test_stopping_a_service_that_uses_gpuctl_reaches_its_command(box):
+    script = 'trap "touch /tmp/termed; exit" TERM; touch /tmp/ready; while :; do sleep 0.02; done'
+    box.ok(f"systemd-run --unit theirs --uid alice --property TimeoutStopSec=1h gpuctl run sh -c '{script}'")
+    until(box.path("/tmp/ready").exists)
+    box.ok("systemctl stop theirs")
+    assert box.path("/tmp/termed").exists()

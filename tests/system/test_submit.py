@@ -1,0 +1,76 @@
+"""Submitted jobs of real accounts, through restarts and reboots."""
+
+import json
+
+import pytest
+
+from tests.support.harness import finish, until
+
+pytestmark = pytest.mark.system
+
+FACTS = """#!/bin/sh
+id; pwd; umask; nice; cat /proc/self/limits /proc/self/oom_score_adj; ls /proc/self/fd
+grep -E '^(Cap|Sig[BI]|NoNewPrivs|Seccomp)' /proc/self/status; python -c 'import sys; print(sys.prefix)'
+env | grep -Ev '^(GPUD_|CUDA_|MASTER_|PET_|_=)' | sort
+"""
+FOREVER = "sh -c 'echo attempt $GPUD_ATTEMPT on $(opens); trap \"echo saved; exit {}\" TERM; sleep 600 & wait'"
+
+
+def job(box, id):
+    return json.loads(box.ok(f"gpuctl show --json {id}"))
+
+
+def await_log(box, id, text):
+    until(lambda: box.ok(f"gpuctl logs {id}", "alice") == text, f"the log of job {id} to be {text!r}")
+
+
+def test_a_job_from_a_virtual_environment_runs_as_if_typed(box):
+    box.write("/usr/local/bin/facts", FACTS)
+    box.ok("chmod +x /usr/local/bin/facts; groupadd lab; usermod -aG lab alice")
+    held = box.hold("-n 4")
+    setting = "python3 -m venv --without-pip env; . env/bin/activate; cd env; umask 077; ulimit -Sn 555; ulimit -u 999"
+    typed = box.ok(f"{setting}; gpuctl submit facts >/dev/null; facts; true", "alice")
+    assert ("(lab)" in typed, "/home/alice/env\n" in typed) == (True, True)
+    box.ok("systemctl restart gpud")
+    finish(held)
+    box.ok("gpuctl wait 2", "alice")
+    assert box.ok("cat ~/.local/state/gpud/logs/*-2.log", "alice") == typed
+
+
+def test_a_submitted_job_outlives_its_session_and_the_service(box):
+    box.ok(f"gpuctl submit {FOREVER.format(4)}", "alice")
+    await_log(box, 1, "attempt 1 on 2\n")
+    box.run("loginctl terminate-user alice")
+    box.ok("systemctl stop gpud; systemctl start gpud; systemctl kill --signal KILL gpud")
+    until(lambda: box.run("gpuctl cancel 1").returncode == 0)
+    until(lambda: job(box, 1)["ended"])
+    assert (job(box, 1)["exit_code"], job(box, 1)["attempt"]) == (4, 1)
+    until(lambda: not box.job_cgroups())
+    box.ok("dpkg --purge gpud; test ! -e /var/lib/gpud")
+
+
+def test_a_removed_account_fails_the_job(box):
+    held = box.hold("-n 4")
+    box.ok("gpuctl submit touch /tmp/ran", "bob")
+    box.ok("userdel --force bob")
+    finish(held)
+    assert until(lambda: job(box, 2)["ended"] and job(box, 2))["reason"] == "the account bob no longer exists"
+    assert not box.path("/tmp/ran").exists()
+
+
+@pytest.mark.parametrize("orderly", [True, False], ids=["shutdown", "power cut"])
+def test_a_reboot(box, orderly):
+    for options, status in (("", 0), ("", 1), ("-n 2 --no-restart", 0)):
+        box.ok(f"gpuctl submit {options} {FOREVER.format(status)}", "alice")
+    for id, minors in ((1, "2"), (2, "0"), (3, "13")):
+        await_log(box, id, f"attempt 1 on {minors}\n")
+    box.ok("for n in 4 5 6; do gpuctl submit -n 4 sh -c 'echo $GPUD_JOB_ID >> order'; done", "alice")
+    box.shut_down() if orderly else box.close()
+    box.boot()
+
+    saved = "saved\n" * orderly
+    for id, minors in ((1, "2"), (2, "0")):
+        await_log(box, id, f"attempt 1 on {minors}\n{saved}attempt 2 on {minors}\n")
+    assert (job(box, 3)["state"], job(box, 3)["reason"]) == ("lost", "the machine was restarted")
+    box.ok("gpuctl cancel 1 2; gpuctl wait 4 5 6", "alice")
+    assert box.ok("cat order", "alice").split() == ["4", "5", "6"]
