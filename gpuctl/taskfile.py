@@ -64,7 +64,7 @@ def _commands(name: str, data: bytes) -> list[tuple[int, bytes]]:
         continued = (len(line) - len(line.rstrip(b"\\"))) % 2
         parts.append(line[: len(line) - continued])
         if not continued:
-            commands.append((number - len(parts) + 1, b"".join(parts).lstrip()))
+            commands.append((number - len(parts) + 1, re.sub(rb"(?<![\\ \t])[ \t]+$", b"", b"".join(parts).lstrip())))
             parts = []
             if len(commands[-1][1]) > MAX_LINE:
                 raise _mistake(name, commands[-1][0], "it is too long for Linux", "put it in a script")

@@ -96,5 +96,5 @@ def condition(table: Table, gpu: Gpu) -> Condition:
             return beneath
         return Condition("leased", f"drained {beneath.reason}" if table.state.drain_of(gpu.uuid) else None)
     if waiter := table.offered(gpu.uuid):
-        return Condition("leased", f"being handed to job {waiter.id}")
+        return Condition("leased", "starting")
     return beneath

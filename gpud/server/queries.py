@@ -27,7 +27,7 @@ async def ls(call: Call, request: requests.Ls) -> Message:
     live = (job for job in state.jobs.values() if job.live and (not request.mine or job.spec.uid == call.uid))
     chosen, queue = [], []
     for job in live:
-        if job.lease or job.started:
+        if job.lease or job.started or (job.parent and job.id in table.offers):
             chosen += [job] * (not request.after)
         elif job.id > request.after and not (request.fold and job.parent):
             queue.append(job)

@@ -95,6 +95,7 @@ CLEAN = "echo 'é  a' # why\necho {task} | tr 1 b\nfor x in c; do echo $x; done\
     "data",
     [
         CLEAN.encode(),
+        CLEAN.replace("\n", " \t\n").encode(),
         ("# A night's work\n\n" + CLEAN.replace("\nfor", "\n \t\n  # it's off\nfor"))
         .replace("\n", "\r\n")
         .encode("utf-8-sig"),
