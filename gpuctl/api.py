@@ -44,7 +44,7 @@ class Job:
 
     @property
     def _where(self) -> dict[str, Any]:
-        return {"job": self.id, "task": self.task}
+        return options.job_id(str(self))
 
     def __str__(self) -> str:
         return str(self.id) if self.task is None else f"{self.id}.{self.task}"
@@ -56,7 +56,7 @@ class Job:
     def wait(self, timeout: Time | None = None) -> JobInfo:
         """Return the job once it has ended, however it did. Restarts of the daemon are waited out."""
         with translated():
-            limit = float("inf") if timeout is None else _values("run", max_wait=timeout)["max_wait"]
+            limit = float("inf") if timeout in (None, float("inf")) else _values("run", max_wait=timeout)["max_wait"]
             deadline, job = time.monotonic() + limit, following.look(self._where)
             while job["ended"] is None:
                 if (left := deadline - time.monotonic()) <= 0:
@@ -79,9 +79,11 @@ def _text(name: str, value: object) -> object:
         return f"{value / 1024:f}K"
     if isinstance(value, range):
         return f"{value.start}-{value.stop - 1}:{value.step}"
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return commas(value) or None if isinstance(value, Sequence) else str(value)
+    if isinstance(value, os.PathLike | bytes):
+        return os.fsdecode(value)
+    if isinstance(value, Sequence):
+        return commas(value) if value or not name.startswith("after") else None
+    return str(value)
 
 
 def _values(verb: str, **keywords: object) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from gpuctl.views.text import command_line, ref
 from gpuctl.wire import Refusal
 
 BATCH = 1000
+_UNKEPT = ", but gpud cannot write its journal, and forgets this if it restarts before it can"
 
 
 def by_id(places: list[dict[str, Any]], force: bool) -> bool:
@@ -24,14 +25,14 @@ def by_id(places: list[dict[str, Any]], force: bool) -> bool:
             terminal.complain(refusal)
             failed = True
             continue
-        id = job["job"]
+        id = job["ref"]
         if not job["was_live"]:
             terminal.say(f"job {id} had already ended ({job['state']})")
         elif job["kind"] in ("request", "adopt") and job["state"] == "ending":
             terminal.say(f"job {id} is a script's lease, and lasts until the script ends or releases it")
             terminal.say(f"its owner can run `gpuctl release --job {id}`, an admin `gpuctl cancel --force {id}`")
         elif not job["kept"]:
-            terminal.say(f"job {id} is being ended, but gpud cannot write its journal")
+            terminal.say(f"job {id} is being ended{_UNKEPT}")
     return not failed
 
 
@@ -50,8 +51,9 @@ def mine(queued: bool, name: str | None, dry_run: bool, force: bool) -> None:
         terminal.emit("".join(printable(line) + "\n" for line in lines))
         terminal.say(f"would cancel {count(len(jobs), 'job')}")
         return
-    done = 0
+    done, kept = 0, True
     for at in range(0, len(jobs), BATCH):
         ids = [job["id"] for job in jobs[at : at + BATCH]]
-        done += len(client.call("cancel_mine", {"jobs": ids, "queued": queued, "force": force})["jobs"])
-    terminal.say(f"cancelled {count(done, 'job')}")
+        reply = client.call("cancel_mine", {"jobs": ids, "queued": queued, "force": force})
+        done, kept = done + len(reply["jobs"]), reply["kept"]
+    terminal.say(f"cancelled {count(done, 'job')}" + ("" if kept else _UNKEPT))

@@ -213,12 +213,18 @@ def update(
 
 
 @app.command()
-def retry(id: Id) -> None:
+def retry(
+    id: Id,
+    after: Annotated[str | None, typer.Option(metavar="ID[,ID]", help="Start when these have succeeded.")] = None,
+    alone: Annotated[bool, typer.Option("--alone", help="Even if a job that it was to follow failed.")] = False,
+) -> None:
     """Submit an ended job again, and print the new id.
 
     Of a sweep, only the tasks that did not succeed run again, if there are any.
     """
-    terminal.emit(f"{submitting.queue('retry', {**options.job_id(id), 'key': asking.new_key()})}\n")
+    before = options.job_ids(after) if after is not None else [] if alone else None
+    request = {**options.job_id(id), "key": asking.new_key(), "after": before}
+    terminal.emit(f"{submitting.queue('retry', request)}\n")
 
 
 def _one_format(json: bool, csv: bool) -> None:

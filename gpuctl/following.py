@@ -6,14 +6,14 @@ import time
 from typing import Any
 
 from gpuctl import client, logfile, terminal
-from gpuctl.units import count, readable
+from gpuctl.units import count, readable, with_task
 from gpuctl.views.text import progress, ref
-from gpuctl.wire import Refusal
+from gpuctl.wire import TIME_LIMIT_STATUS, Refusal
 
 Message = dict[str, Any]
 
 LOG_SECONDS, PROGRESS_SECONDS = 0.2, 1.0
-NO_STATUS, TIME_LIMIT = 125, 124
+NO_STATUS = 125
 
 
 def look(where: Message, wait: float = 0) -> Message:
@@ -49,7 +49,7 @@ def _access(job: Message, verb: str) -> Message:
 def logs(where: Message, follow: bool, tail: int | None) -> None:
     job = look(where)
     path = _access(job, "read the log of")["log"]
-    if not (job["tasks"] and b"{task}" in path):
+    if not (job["tasks"] and with_task(path, 0) != path):
         if not _print_log(where, job, follow, tail):
             job = look(where)
             terminal.say(f"job {ref(job)} has no log{'' if job['ended'] else ' yet'}: {job['reason'] or job['state']}")
@@ -61,6 +61,8 @@ def logs(where: Message, follow: bool, tail: int | None) -> None:
         if each["started"] or each["attempt"] > 1 or (follow and not each["ended"]):
             terminal.emit(f"==> {ref(each)} <==\n")
             _print_log(place, each, follow, tail)
+        elif each["state"] == "failed":
+            terminal.say(f"task {ref(each)} has no log: {each['reason']}")
 
 
 def _print_log(where: Message, job: Message, follow: bool, tail: int | None) -> bool:
@@ -107,7 +109,7 @@ def _standing(job: Message) -> str:
 def exit_status(job: Message) -> int:
     """What a shell would make of an ended job."""
     if job["state"] in ("done", "timeout"):
-        return TIME_LIMIT if job["state"] == "timeout" else 0
+        return TIME_LIMIT_STATUS if job["state"] == "timeout" else 0
     return 128 + job["signal"] if job["signal"] else job["exit_code"] or NO_STATUS
 
 

@@ -64,7 +64,7 @@ def job_id(text: str) -> Values:
     return {"job": int(job), "task": int(task) if dot else None}
 
 
-def _job_ids(text: str) -> list[Values]:
+def job_ids(text: str) -> list[Values]:
     return [job_id(word) for item in _items(text) for word in item.split()]
 
 
@@ -145,8 +145,8 @@ BATCH = (
     Option("-o --output", "Append its output here. Default: ~/.local/state/gpud/logs/HOST-ID.log.", "FILE", _path),
     Option("--chdir", "Run it in this folder.", "DIR", _path),
     Option("--env", "Set a variable for it. May be repeated.", "K=V", variable, many=True),
-    Option("--after", "Start when these jobs have succeeded.", "ID[,ID]", _job_ids, many=True),
-    Option("--after-any", "Start when these jobs have ended.", "ID[,ID]", _job_ids, many=True),
+    Option("--after", "Start when these jobs have succeeded.", "ID[,ID]", job_ids, many=True),
+    Option("--after-any", "Start when these jobs have ended.", "ID[,ID]", job_ids, many=True),
     Option("--array", "Run it once for each task number, at most 4 at a time with %4.", "0-99[%4]", _array),
     Option("--file", "Run each line of FILE as a shell command. - is stdin.", "FILE", _path),
     Option("--retries", "Run it up to N more times if it fails.", "N", whole),

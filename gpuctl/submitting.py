@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from gpuctl import asking, client, smallpack, wire
+from gpuctl import asking, client, smallpack, terminal, wire
 from gpuctl.runner import command
 from gpuctl.runner.variables import without_job
 from gpuctl.units import format_size, readable
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gpuctl.options import Values
 
 MAX_PAYLOAD = wire.MAX_REQUEST - (1 << 19)
+_OF_THIS_PROCESS = ("/dev/std", "/dev/tty", "/dev/fd/", "/proc/self/")
 
 
 def submit(values: Values, argv: list[bytes], environment: dict[bytes, bytes]) -> int:
@@ -23,6 +24,8 @@ def submit(values: Values, argv: list[bytes], environment: dict[bytes, bytes]) -
     if bool(argv) == (values["file"] is not None):
         hint = "name a command, as in `gpuctl submit -- python train.py`, or a --file of them"
         raise Refusal("cannot submit both a command and a file" if argv else "cannot submit nothing", hint, "usage")
+    if values["output"] == "-" or (values["output"] or "").startswith(_OF_THIS_PROCESS):
+        raise Refusal(f"cannot send the output to {values['output']}", "name a file, and use `gpuctl logs -f`", "usage")
     folder = _folder(values["chdir"])
     environment = without_job(environment) | ({b"PWD": folder} if values["chdir"] else {}) | dict(values["env"] or ())
     spans, limit = values["array"] or (None, None)
@@ -67,11 +70,13 @@ def submit(values: Values, argv: list[bytes], environment: dict[bytes, bytes]) -
 
 def queue(verb: str, request: Message) -> int:
     try:
-        job: int = client.call(verb, request, client.FIRST_CONTACT_SECONDS)["job"]
+        job = client.call(verb, request, client.FIRST_CONTACT_SECONDS)
     except client.Unanswered as away:
         hint = "the job may have been queued all the same; see `gpuctl ls --mine` before you submit it again"
         raise client.Unanswered(away.message, hint) from None
-    return job
+    if job["state"] == "cancelled":
+        terminal.say(f"job {job['job']} will not run: {job['reason']}")
+    return int(job["job"])
 
 
 def _folder(chdir: str | None) -> bytes:

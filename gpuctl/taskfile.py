@@ -14,6 +14,8 @@ Spans = list[tuple[int, int, int]]
 
 MAX_FILE = 1 << 28
 MAX_LINE = (1 << 17) - 64  # Linux allows no longer argument
+# The comments become a syntax error if a quote is still open, which the next line might otherwise close.
+_ENCLOSED = b"(\n%s\n)\n#\")))\n#')))\n#`)))\n"
 _CHECKED_SHELLS = (b"sh", b"bash", b"dash", b"ksh", b"zsh")
 
 
@@ -66,6 +68,8 @@ def _commands(name: str, data: bytes) -> list[tuple[int, bytes]]:
         if not continued:
             commands.append((number - len(parts) + 1, re.sub(rb"(?<![\\ \t])[ \t]+$", b"", b"".join(parts).lstrip())))
             parts = []
+            if re.fullmatch(rb"[^#]*[^#\\&]&", commands[-1][1]):
+                raise _mistake(name, number, "it ends in &, so its task would end at once", "leave out the &")
             if len(commands[-1][1]) > MAX_LINE:
                 raise _mistake(name, commands[-1][0], "it is too long for Linux", "put it in a script")
     if parts:
@@ -80,7 +84,7 @@ def _check_syntax(name: str, shell: bytes, commands: list[tuple[int, bytes]]) ->
         try:
             # From a pipe, a shell reads one byte at a time.
             with open(os.memfd_create("tasks"), "w+b") as script:
-                script.writelines(b"(\n%s\n)\n" % text for _, text in some)
+                script.writelines(_ENCLOSED % text for _, text in some)
                 script.seek(0)
                 result = subprocess.run([shell, "-n"], stdin=script, capture_output=True, check=False)
         except OSError as error:

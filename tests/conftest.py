@@ -1,13 +1,15 @@
 import shutil
 import signal
+import subprocess
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import driver as fake_driver
-from tests.support.harness import Gpud, need_cgroups, need_program
+from tests.support.harness import Gpud, need, need_cgroups, need_program, need_root
 
 settings.register_profile("gpud", deadline=None, suppress_health_check=[HealthCheck.too_slow], database=None)
 settings.load_profile("gpud")
@@ -62,3 +64,23 @@ def make_driver(folder, nvml_library):
         return fake_driver.Driver(folder / "nvml", library, gpus)
 
     return make
+
+
+@pytest.fixture
+def fill_disk(gpud):
+    """Puts the state on a small disk. Calling it fills that, and gives the file to remove and the first refusal."""
+    need_root()
+    gpud.state.mkdir()
+    need(gpud.run(["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", gpud.state]).returncode == 0, "mount")
+
+    def fill():
+        with suppress(OSError), (gpud.state / "filler").open("wb", buffering=0) as filler:
+            while filler.write(b"x" * 4096):
+                pass
+        # The journal's last page has room for a little more.
+        while (refused := gpud.ctl("run", "-n", "0", "--max-wait", "0", "true")).returncode != 125:
+            pass
+        return gpud.state / "filler", refused
+
+    yield fill
+    subprocess.run(["umount", "--lazy", gpud.state], check=True)

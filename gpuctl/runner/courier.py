@@ -91,13 +91,14 @@ def _mail(order: Message, recipients: list[str], subject: str, body: str) -> Non
         server, port = order["smtp"]
         with smtplib.SMTP(server, port, local_hostname=host, timeout=ANSWER_SECONDS) as relay:
             if refused := relay.send_message(mail, to_addrs=recipients):
-                sys.exit(f"the relay refused {len(refused)} of the addresses")
+                print(f"the relay refused {len(refused)} of the addresses", file=sys.stderr)
         return
     if not os.path.exists(order["sendmail"]):
         sys.exit(f"there is no {order['sendmail']}; an admin can install a mail program, or set `smtp`")
     sendmail = [order["sendmail"], "-i", "--", *recipients]
-    if status := subprocess.run(sendmail, input=mail.as_bytes(), timeout=2 * ANSWER_SECONDS, check=False).returncode:
-        sys.exit(f"{order['sendmail']} exited with status {status}")
+    result = subprocess.run(sendmail, input=mail.as_bytes(), stderr=subprocess.DEVNULL, timeout=2 * ANSWER_SECONDS)
+    if result.returncode:
+        sys.exit(f"{order['sendmail']} exited with status {result.returncode}")
 
 
 def _post(url: str, message: Message) -> None:

@@ -41,9 +41,10 @@ def main(order: Message) -> NoReturn:
         sys.exit(refusal.message)
     except OSError as error:
         sys.exit(f"cannot start a process: {error.strerror}")
+    os._exit(0)
 
 
-def _run(order: Message, payload: Message) -> NoReturn:
+def _run(order: Message, payload: Message) -> None:
     daemon, environment = os.getppid(), payload["environment"]
     argv = _arguments(order, payload)
     try:
@@ -55,8 +56,23 @@ def _run(order: Message, payload: Message) -> NoReturn:
         os.sched_setaffinity(0, payload["cpus"])
     except OSError:
         pass  # those processors are gone, so any will do
-    tty = Tty(order["terminal"], environment, log) if order["terminal"] else None
+    tty = Tty(f"{order['terminal']}{os.getpid()}", environment, log) if order["terminal"] else None
+    try:
+        _keep(order, argv, environment, log, tty, shortened(argv) if "lines" in payload else None, daemon)
+    finally:
+        if tty:
+            tty.close()
 
+
+def _keep(
+    order: Message,
+    argv: list[bytes],
+    environment: dict[bytes, bytes],
+    log: int,
+    tty: Tty | None,
+    shown: object,
+    daemon: int,
+) -> None:
     signals = command.Signals()
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
@@ -75,12 +91,11 @@ def _run(order: Message, payload: Message) -> NoReturn:
 
     path = os.fsdecode(order["socket"])
     fields = {key: order[key] for key in ("job", "key", "attempt")}
-    shown = shortened(argv) if "lines" in payload else None
     link, grant = _begin(path, {**fields, "command": child, "shown": shown}, daemon)
     if not grant["granted"]:
         os.kill(child, _signal.SIGKILL)
         os.waitpid(child, 0)
-        os._exit(0)
+        return
     os.dup2(log, 2)
     os.chdir("/")
     variables = job_variables(order["job"], order["key"], grant, environment)
@@ -141,7 +156,7 @@ class _Keeper(Vigil):
         if number == _signal.SIGTERM and self._terminated_at is None:
             self._terminated_at = time.monotonic()
 
-    def keep(self, gate: int, variables: dict[bytes, bytes], job: int, reporter: Reporter) -> NoReturn:
+    def keep(self, gate: int, variables: dict[bytes, bytes], job: int, reporter: Reporter) -> None:
         self._open_gate(gate, variables, job, reporter)
         tty = self._tty
         while True:
@@ -153,9 +168,7 @@ class _Keeper(Vigil):
             self._leave_receipt()
             # A machine that is shutting down should not have to wait for a daemon that has stopped already.
             if self._empty and (reporter.finished or (reporter.failing and self._terminated_at is not None)):
-                if tty:
-                    tty.close()
-                os._exit(0)
+                return
             self._sleep(tty.fds if tty else (), [tty.due] if tty else ())
 
     def _leave_receipt(self) -> None:
@@ -163,11 +176,10 @@ class _Keeper(Vigil):
         if self._status is None:
             return
         shut_down = self._terminated_at is not None and self._terminated_at < self._exited_at + SHUTDOWN_SPREAD
-        text, durable = note = (b"" if shut_down else b"%d" % self._status, self._reporter.failing)
+        text, durable = note = (b"shutdown" if shut_down else b"%d" % self._status, self._reporter.failing)
         for fd in self._receipt if note != self._noted else ():
             try:
-                os.pwrite(fd, text, 0)
-                os.ftruncate(fd, len(text))
+                os.pwrite(fd, text.ljust(8), 0)
                 if durable:
                     os.fsync(fd)
             except OSError:

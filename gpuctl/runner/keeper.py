@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from gpuctl.client import Link
 
 SILENCE_SECONDS = 1.0  # how long gpuctl's return waits for a daemon that does not answer
-TIME_LIMIT_STATUS = 124
 HEAD_START = 0.02  # housekeeping waits this long, so that it does not slow the command's start
 _FROM_TERMINAL = (_signal.SIGINT, _signal.SIGQUIT, _signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU)
 
@@ -143,7 +142,7 @@ class Keeper(Vigil):
         if self._front_waits:
             self._front_waits = False
             assert self._status is not None
-            status = TIME_LIMIT_STATUS if self._reporter.standing.get("outcome") == "timeout" else self._status
+            status = wire.TIME_LIMIT_STATUS if self._reporter.standing.get("outcome") == "timeout" else self._status
             try:
                 os.write(self._answers, status.to_bytes(4, "big", signed=True))
                 if wake:

@@ -32,6 +32,7 @@ class Vigil:
         self._exited_at = 0.0
         self._peak_ram = 0
         self._empty = False
+        self._emptied_at: float | None = None
         self._settled = False
         self._said_why = False
         self._wakeup, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -64,7 +65,7 @@ class Vigil:
                         self._status, self._exited_at = os.waitstatus_to_exitcode(status), time.monotonic()
                     self._on_change(status)
         except ChildProcessError:
-            self._empty = True
+            self._empty, self._emptied_at = True, self._emptied_at or time.time()
 
     def _report(self) -> None:
         reporter, status = self._reporter, self._status
@@ -74,7 +75,7 @@ class Vigil:
                 self._name_leftovers()
         if status is not None and self._settled:
             facts = {"exit_code" if status >= 0 else "signal": abs(status), "peak_ram": self._peak_ram}
-            reporter.update(**facts, empty=self._empty)
+            reporter.update(**facts, empty=self._empty, emptied_at=self._emptied_at)
         reporter.work()
         self._relay()
 

@@ -12,18 +12,20 @@ from gpud.core.table import Table
 
 def update(table: Table, job: Job, time: float | None, held: bool | None, user: str, now: Now) -> list[Record]:
     """For a sweep, the change reaches each of its tasks that it suits."""
-    what = f"cannot update job {job.id}"
+    what = f"cannot update job {job.ref}"
     if time is None and held is None:
         raise Refusal(f"{what}: no change was named", "give --time, --hold or --unhold", "usage")
     if job.outcome:
-        raise Refusal(f"{what}: it is {job.state if job.ended else 'ending'}", f"see `gpuctl show {job.id}`")
+        raise Refusal(f"{what}: it {'has ended' if job.ended else 'is ending'}", f"see `gpuctl show {job.id}`")
     if held and job.lease:
         raise Refusal(
             f"{what}: it is running already", f"only a waiting job can be held; `gpuctl cancel {job.id}` ends it"
         )
     if time is not None:
+        # A job that is under way is warned at once. One that is only starting would have no handler yet.
+        signal = None if job.lease else job.spec.demand.signal
         admission.check_limits(
-            table, replace(job.spec, demand=replace(job.spec.demand, time=time, grace=None, signal=None))
+            table, replace(job.spec, demand=replace(job.spec.demand, time=time, grace=None, signal=signal))
         )
     records: list[Record] = []
     for each in (job, *table.state.tasks.get(job.id, {}).values()):
@@ -37,14 +39,16 @@ def update(table: Table, job: Job, time: float | None, held: bool | None, user: 
     return records
 
 
-def again(job: Job) -> Spec:
-    """What `retry` queues: the same work, free of its dependencies. Of a sweep, the tasks that did not succeed."""
-    what, batch = f"cannot retry job {job.id}", job.spec.batch
+def again(job: Job, after: tuple[int, ...] | None) -> Spec:
+    """What `retry` queues: the same work, after other jobs or none. Of a sweep, the tasks that did not succeed."""
+    what, batch = f"cannot retry job {job.ref}", job.spec.batch
     if batch is None:
         raise Refusal(f"{what}: only a submitted job is kept whole", "type its command again")
     if job.live:
         raise Refusal(f"{what}: it has not ended", f"wait for it, or end it with `gpuctl cancel {job.id}`")
+    if job.doomed and after is None:
+        raise Refusal(f"{what} as it is: {job.doomed}", "name a new job to follow with --after ID, or give --alone")
     if batch.sweep and job.progress and job.state != "done":
         left = sweeps.spans_of([*job.progress.unfinished, *sweeps.to_come(job)])
         batch = replace(batch, sweep=replace(batch.sweep, spans=left or batch.sweep.spans))
-    return replace(job.spec, batch=replace(batch, after=(), after_any=()))
+    return replace(job.spec, batch=replace(batch, after=after or (), after_any=()))

@@ -95,6 +95,6 @@ def condition(table: Table, gpu: Gpu) -> Condition:
         if beneath.state == "faulty" and beneath.reason != table.problem:
             return beneath
         return Condition("leased", f"drained {beneath.reason}" if table.state.drain_of(gpu.uuid) else None)
-    if waiter := table.offered(gpu.uuid):
+    if table.offered(gpu.uuid):
         return Condition("leased", "starting")
     return beneath

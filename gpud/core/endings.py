@@ -15,6 +15,7 @@ from gpud.core.records import Booted, Ended, Ending, Exited, Record, Released, R
 from gpud.core.table import Table
 
 GAVE_UP = "--max-wait ran out"
+RESTARTED = "the machine was restarted"
 
 
 def _ending(job: Job, outcome: Outcome, reason: str, now: Now) -> list[Record]:
@@ -28,13 +29,23 @@ def _ending(job: Job, outcome: Outcome, reason: str, now: Now) -> list[Record]:
 def _ended(table: Table, job: Job, outcome: Outcome, reason: str, now: Now) -> list[Record]:
     if job.outcome and job.reason:
         outcome, reason = job.outcome, job.reason
-    if outcome == "failed" and job.lease and _has_retries(job):
-        return [Requeued(now.wall, job.id, reason, True, table.usage_of(job))]
+    retry = outcome == "failed" and _has_retries(table, job)
+    restart = reason == RESTARTED and job.spec.batch and job.spec.batch.restart and table.policy.restart_after_reboot
+    if job.lease and (retry or restart):
+        return [Requeued(now.wall, job.id, reason, retry, table.usage_of(job))]
     return [Ended(now.wall, job.id, outcome, reason, table.usage_of(job))]
 
 
-def _has_retries(job: Job) -> bool:
-    return job.spec.batch is not None and job.retried < job.spec.batch.retries
+def _has_retries(table: Table, job: Job) -> bool:
+    called_off = job.parent in table.state.tasks and table.state.jobs[job.parent].outcome
+    return job.spec.batch is not None and job.retried < job.spec.batch.retries and not called_off
+
+
+def receipt(job: Job, status: int | None, then: Now) -> list[Record]:
+    """What a keeper left while the daemon was away. A shutdown need not change the boot id, as in a container."""
+    if status is None:
+        return _ending(job, "lost", RESTARTED, then)
+    return [Exited(then.wall, job.id, status if status >= 0 else None, -status if status < 0 else None)]
 
 
 def cannot_start(table: Table, job: Job, why: str, now: Now) -> list[Record]:
@@ -80,7 +91,7 @@ def cancel(table: Table, job: Job, reason: str, now: Now, *, force: bool = False
         running = [task for task in table.state.tasks[job.id].values() if task.lease]
         ends = [record for task in running for record in cancel(table, task, reason, now, force=force)]
         return cancel_waiting(table, job, reason, now) + ends
-    if job.outcome == "failed" and _has_retries(job):
+    if job.reason == RESTARTED or (job.outcome == "failed" and _has_retries(table, job)):
         # Its leftovers are being ended, and it must not be tried again after that.
         return [Ending(now.wall, job.id, "cancelled", reason, now.uptime if force else job.kill_at or 0)]
     if job.state == "queued" or (force and not job.spec.is_contained):
@@ -110,6 +121,7 @@ class Account:
     signal: int | None = None
     empty: bool = False  # the keeper has no child left
     abandoned: bool = False  # its gpuctl died before the command did
+    emptied_at: float | None = None
 
 
 def report(table: Table, job: Job, account: Account, others: bool, now: Now) -> list[Record]:
@@ -128,7 +140,9 @@ def report(table: Table, job: Job, account: Account, others: bool, now: Now) -> 
     else:
         return records
     if account.empty and not others:
-        return records + _ended(table, job, outcome, reason, now)
+        # The time for which the daemon was away is not the job's.
+        then = max(job.open_since, account.emptied_at or now.wall)
+        return records + _ended(table, job, outcome, reason, replace(now, wall=then) if then < now.wall - 1 else now)
     if job.spec.kind == "shell" and not (abandoned or account.empty):
         return records  # its background processes keep the lease
     return records + _ending(job, outcome, reason, now)
@@ -156,7 +170,7 @@ def emptied(table: Table, job: Job, now: Now) -> list[Record]:
 
 def rebooted(table: Table, boot_id: str, now: Now) -> list[Record]:
     """A submitted job that was running starts again. One that waited goes on waiting."""
-    state, why = table.state, "the machine was restarted"
+    state = table.state
     # Its last sign of life, so that nobody is charged for the time that the machine was off.
     then = replace(now, wall=min(now.wall, state.last_at))
     records: list[Record] = []
@@ -166,10 +180,8 @@ def rebooted(table: Table, boot_id: str, now: Now) -> list[Record]:
             continue
         if job.exited or job.outcome not in (None, "lost"):
             records += _ended(table, job, *_verdict(job.exit_code, job.signal), then)
-        elif batch and batch.restart and table.policy.restart_after_reboot:
-            records.append(Requeued(then.wall, job.id, why, False, job.usage))
         else:
-            records += _ended(table, job, "lost", why, then)
+            records += _ended(table, replace(job, outcome=None), "lost", RESTARTED, then)
     return [*records, Booted(now.wall, boot_id)]
 
 

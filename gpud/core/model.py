@@ -210,6 +210,7 @@ class Progress:
     ended: dict[str, int] = field(default_factory=dict)  # how many, by outcome
     unfinished: list[int] = field(default_factory=list)  # the tasks that ended without success
     first_failure: int | None = None  # that task's job id
+    first_reason: str | None = None
     gpu_seconds: float = 0
 
 

@@ -34,7 +34,7 @@ def _feed(table: Table, job: Job, now: Now) -> list[Record]:
     if job.outcome or job.held or job.awaits:
         return []
     ready = max(1, len(table.state.gpus) // max(1, job.spec.demand.gpus))
-    room = ready - sum(task.state == "queued" for task in tasks)
+    room = ready - sum(task.state == "queued" and not task.held for task in tasks)
     if job.sweep.limit:
         room = min(room, job.sweep.limit - len(tasks))
     chosen = islice(sweeps.to_come(job), max(0, room))

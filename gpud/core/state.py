@@ -175,7 +175,7 @@ class State:
 
     def apply(self, record: Record) -> None:
         self.check(record)
-        self.last_at = record.at
+        self.last_at = max(self.last_at, record.at) if isinstance(record, JobRecord) else record.at
         match record:
             case Booted():
                 self.boot_id, self.let_go = record.boot_id, False
@@ -328,6 +328,7 @@ class State:
                 job.state, job.attempt, job.retried = "queued", job.attempt + 1, job.retried + record.retry
                 job.lease = job.started = job.outcome = job.reason = job.kill_at = job.exit_code = job.signal = None
                 job.usage, job.guests, job.warned = record.usage, (), False
+                job.held = job.parent in self.tasks and self.jobs[job.parent].held
             case Ended():
                 job.state = job.outcome = record.outcome
                 job.ended, job.reason, job.usage = record.at, record.reason, record.usage or job.usage
@@ -358,7 +359,7 @@ class State:
             self._file(other)
 
     def _write(self, job: Job, occasion: Occasion) -> None:
-        if occasion in job.spec.notify:
+        if occasion in job.spec.notify and not job.parent:
             self.letters |= dict.fromkeys(Letter(job.id, occasion, channel) for channel in job.spec.channels)
 
     def _vacate(self, job: Job, holds: list[Hold], at: float) -> None:

@@ -3,12 +3,13 @@
 A task becomes a job of its own only when it is nearly its turn, so a sweep costs little however long it is.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, pairwise
 
 from gpuctl.units import count, with_task
-from gpuctl.wire import Refusal
+from gpuctl.wire import TIME_LIMIT_STATUS, Refusal
 from gpud.core.model import Job, Outcome, Span, Sweep
 
 MAX_TASKS = 1_000_000
@@ -29,7 +30,9 @@ def check(sweep: Sweep) -> None:
     if not spans or any(not 0 <= span.first <= span.last < 1 << 62 or span.step < 1 for span in spans):
         raise Refusal("cannot use the sweep: a range is empty or runs backwards", "write one such as 0-99", "usage")
     if any(before.last >= after.first for before, after in pairwise(spans)):
-        raise Refusal("cannot use the sweep: its ranges overlap", "name each task once, as in 0-9,20-29", "usage")
+        raise Refusal(
+            "cannot use the sweep: its ranges overlap", "begin each after the end of another, as in 0-9,20-29", "usage"
+        )
     if size(sweep) > MAX_TASKS or len(spans) > MAX_SPANS:
         raise Refusal(f"cannot queue {size(sweep)} tasks at once", f"split it into sweeps of {MAX_TASKS}", "usage")
     if sweep.limit is not None and sweep.limit < 1:
@@ -67,14 +70,13 @@ def task_key(job: Job, task: int) -> str:
 
 
 def task_of(job: Job, task: int, id: int) -> Job:
-    """Dependencies and letters are the whole sweep's affair."""
+    """Dependencies are the whole sweep's affair."""
     assert job.spec.batch
     spec = replace(
         job.spec,
         key=task_key(job, task),
         command=tuple(with_task(word, task) for word in job.spec.command),
         batch=replace(job.spec.batch, sweep=None, task=task, after=(), after_any=(), max_wait=None),
-        notify=(),
         stored=0,
     )
     return Job(id, spec, job.submitted, parent=job.id)
@@ -92,14 +94,19 @@ def count_in(job: Job, task: Job) -> None:
         progress.unfinished.append(task.task)
     if task.state not in ("done", "cancelled") and progress.first_failure is None:
         progress.first_failure, job.exit_code, job.signal = task.id, task.exit_code, task.signal
+        progress.first_reason = f"task {task.ref}: {task.reason}"
+        if task.state == "timeout":
+            job.exit_code, job.signal = TIME_LIMIT_STATUS, None
 
 
 def verdict(job: Job) -> tuple[Outcome, str]:
     """Of a sweep that has no task left to run."""
     assert job.sweep
     assert job.progress
-    ended, tasks = job.progress.ended, count(size(job.sweep), "task")
-    tally = f"of {tasks}, " + ", ".join(f"{ended[state]} {word}" for state, word in _WORDS.items() if state in ended)
+    ended, total = Counter(job.progress.ended), size(job.sweep)
+    ended += Counter(cancelled=total - ended.total())
+    tally = ", ".join(f"{ended[state]} {word}" for state, word in _WORDS.items() if ended[state])
+    tally = "; ".join(filter(None, (f"of {count(total, 'task')}, {tally}", job.progress.first_reason)))
     if job.outcome:
-        return job.outcome, f"{job.reason}; {tally}" if ended else str(job.reason)
+        return job.outcome, f"{job.reason}; {tally}" if job.progress.ended else str(job.reason)
     return "failed" if job.progress.first_failure else "cancelled" if "cancelled" in ended else "done", tally

@@ -35,7 +35,8 @@ async def retry(call: Call, request: requests.Retry) -> Message:
     if job.spec.uid != call.uid:
         raise Refusal(f"cannot retry job {job.ref}: it belongs to {job.spec.user}", "ask them to", "denied")
     intake.check_key(request.key)
-    spec = replace(changes.again(job), key=request.key, user=await call.user())
+    after = None if request.after is None else tuple(intake.job_at(call, ref, "wait for").id for ref in request.after)
+    spec = replace(changes.again(job, after), key=request.key, user=await call.user())
     try:
         payload = (await in_thread(partial(stored_order, call.parts.launches, job)))["payload"]
     except OSError:

@@ -31,7 +31,7 @@ async def cancel(call: Call, request: requests.Cancel) -> Message:
         job = ledger.job(request.job, request.task)
     else:
         ledger.record(endings.cancel(parts.table, job, reason, procfs.now(), force=request.force))
-    return {**parts.audience.standing(job), "kind": job.spec.kind, "was_live": was_live}
+    return {**parts.audience.standing(job), "ref": job.ref, "kind": job.spec.kind, "was_live": was_live}
 
 
 async def cancel_mine(call: Call, request: requests.CancelMine) -> Message:
@@ -60,5 +60,6 @@ async def update(call: Call, request: requests.Update) -> Message:
     parts, job = call.parts, intake.job_at(call, requests.Ref(request.job, request.task), "update")
     await _require_say(call, job, "update")
     user = await call.user()
-    parts.ledger.promise(*changes.update(parts.table, job, request.time, request.held, user, procfs.now()))
+    if records := changes.update(parts.table, job, request.time, request.held, user, procfs.now()):
+        parts.ledger.promise(*records)
     return parts.audience.standing(job)

@@ -90,11 +90,12 @@ class Daemon:
         self._loop.add_signal_handler(signal.SIGTERM, self.stop)
         self._loop.add_signal_handler(signal.SIGINT, self.stop)
         self._loop.add_signal_handler(signal.SIGHUP, lambda: self._spawn(self._reload()))
-        self._launcher.read_receipts()
+        self._launcher.read_receipts(of_shutdowns=False)
         if (boot_id := procfs.boot_id()) != self.table.state.boot_id:
             self.ledger.record(endings.rebooted(self.table, boot_id, procfs.now()))
         self.ledger.record([])
         self._supervisor.resume()
+        self._launcher.read_receipts(of_shutdowns=True)
         self._postman.collect()
         self._spawn(self._parts.granter.run())
         await self._parts.granter.fresh(FIRST_READING_PATIENCE)

@@ -9,6 +9,7 @@ import os
 import subprocess
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ import msgpack
 from gpuctl.units import format_time
 from gpud.core import endings
 from gpud.core.model import Job
-from gpud.core.records import Ended, Exited, Record, Requeued
+from gpud.core.records import Ended, Record, Requeued
 from gpud.host import deputy, pidfd, procfs
 from gpud.host.threads import in_thread
 from gpud.server import views
@@ -61,12 +62,13 @@ class Launcher:
             self.launches.touch(launch)
             self._stale_receipts = True
 
-    def read_receipts(self) -> None:
-        """Before anything is made of a reboot or a dead keeper."""
+    def read_receipts(self, *, of_shutdowns: bool) -> None:
+        """Exit statuses come before anything is made of a reboot. Shutdowns come after: they signal processes."""
         for job in list(self._table.state.running.values()):
-            if job.spec.batch and not job.exited and (status := self._receipts.status(job)) is not None:
-                facts = (status, None) if status >= 0 else (None, -status)
-                self._ledger.record([Exited(self._table.state.last_at, job.id, *facts)])
+            if job.spec.batch and not job.exited and (receipt := self._receipts.read(job)):
+                status, at = receipt
+                if (status is None) == of_shutdowns:
+                    self._ledger.record(endings.receipt(job, status, replace(procfs.now(), wall=at)))
 
     def tick(self) -> None:
         if self._stale_receipts and not self._table.unwritable:

@@ -118,7 +118,9 @@ async def report(call: Call, request: requests.Report) -> Message:
             raise Refusal(f"cannot report on job {job.id}: you are not its keeper", "see the protocol", code)
         metering.add(parts.table, job, Usage(peak_ram=request.peak_ram))
         parts.audience.attach(job, call.connection)
-        account = endings.Account(request.exit_code, request.signal, request.empty, request.abandoned)
+        account = endings.Account(
+            request.exit_code, request.signal, request.empty, request.abandoned, request.emptied_at
+        )
         others = Cgroup(job.lease.cgroup).is_populated() if job.lease.cgroup else bool(job.guests)
         parts.ledger.record(endings.report(parts.table, job, account, others, procfs.now()))
     return parts.audience.standing(job)

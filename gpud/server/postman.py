@@ -63,7 +63,8 @@ class Postman:
         what = f"the {letter.occasion} {'mail' if letter.channel == 'mail' else 'webhook call'}"
         for pause in (*PAUSES, None):
             async with self._turns[job.spec.uid, letter.channel]:
-                problem = await self._try(job, order)
+                sent, problem = await self._try(job, order)
+            pause = None if sent else pause  # those who got it should not get it again
             then = f"trying again in {format_time(pause)}" if pause else "giving up"
             kind, text = (
                 ("notify-failed", f"{what} failed: {problem}; {then}") if problem else ("notified", f"sent {what}")
@@ -84,16 +85,17 @@ class Postman:
         title = f"gpu-courier job {job.id}"
         return {**plain.dump(letter), "title": title, "job": view, "log": log, "now": procfs.now().wall}
 
-    async def _try(self, job: Job, order: Message) -> str | None:
+    async def _try(self, job: Job, order: Message) -> tuple[bool, str | None]:
+        """Whether it went to anyone, and what went wrong."""
         settings = self._settings()
         order |= {key: getattr(settings, key) for key in ("sendmail", "smtp", "mail_from", "mail_domain")}
         try:
             courier = await in_thread(lambda: deputy.start("courier", order | stored_order(self._launches, job)))
         except OSError as error:
-            return str(error.strerror)
+            return False, str(error.strerror)
         done = in_thread(lambda: (deputy.complaint(courier), courier.wait()))
         if not (await asyncio.wait([done], timeout=DELIVERY_SECONDS))[0]:
             courier.kill()
-            return f"no answer in {format_time(DELIVERY_SECONDS)}"
+            return False, f"no answer in {format_time(DELIVERY_SECONDS)}"
         said, status = done.result()
-        return (said or f"status {status}") if status else None
+        return not status, said or (f"status {status}" if status else None)

@@ -56,6 +56,7 @@ class Retry:
     key: str
     job: int
     task: int | None = None
+    after: tuple[Ref, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Report:
     empty: bool = False
     abandoned: bool = False
     peak_ram: int | None = None
+    emptied_at: float | None = None
 
 
 @dataclass(frozen=True)

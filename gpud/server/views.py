@@ -32,7 +32,8 @@ def jobs(table: Table, chosen: list[Job], viewer: int) -> list[Message]:
 
 
 def _next_task(table: Table, job: Job) -> Job:
-    return next((task for task in table.state.tasks.get(job.id, {}).values() if task.id in table.state.queue), job)
+    waiting = [task for task in table.state.tasks.get(job.id, {}).values() if not (task.lease or job.held)]
+    return min(waiting, key=lambda task: task.held, default=job)
 
 
 def log_path(job: Job) -> bytes | None:
@@ -44,12 +45,10 @@ def log_path(job: Job) -> bytes | None:
 
 
 def terminal_name(job: Job) -> str | None:
-    """The name of the tmux socket of a job that has one."""
-    return (
-        f"gpud-{job.id}-{job.attempt}-{job.spec.key[:8].encode().hex()}"
-        if job.spec.batch and job.spec.batch.tty
-        else None
-    )
+    """Of the job's tmux socket, if it has one. The keeper adds its own pid, since several may try to start the job."""
+    if not (job.spec.batch and job.spec.batch.tty):
+        return None
+    return f"gpud-{job.id}-" + (str(job.lease.holders[0].pid) if job.lease else "")
 
 
 def _state(job: Job) -> str:

@@ -9,6 +9,8 @@ from contextlib import suppress
 from gpud.core.model import Job
 from gpud.store.folder import Folder
 
+_SIZE = 8
+
 
 class Receipts:
     def __init__(self, state: Folder) -> None:
@@ -16,12 +18,17 @@ class Receipts:
 
     def open(self, job: Job) -> int:
         self._folder.create()
-        return os.open(self._folder.path / f"{job.id}.{job.attempt}", os.O_WRONLY | os.O_CREAT, 0o600)
+        fd = os.open(self._folder.path / f"{job.id}.{job.attempt}", os.O_WRONLY | os.O_CREAT, 0o600)
+        with suppress(OSError):
+            os.posix_fallocate(fd, 0, _SIZE)  # the disk may be full by the time that the job ends
+        return fd
 
-    def status(self, job: Job) -> int | None:
-        """The exit status, or minus the signal."""
+    def read(self, job: Job) -> tuple[int | None, float] | None:
+        """The exit status or minus the signal, or None for a shutdown; and when it was written."""
+        file = self._folder.path / f"{job.id}.{job.attempt}"
         with suppress(OSError, ValueError):
-            return int((self._folder.path / f"{job.id}.{job.attempt}").read_bytes())
+            text = file.read_bytes()
+            return None if text == b"shutdown" else int(text), file.stat().st_mtime
         return None
 
     def collect(self, live: dict[int, Job]) -> None:

@@ -53,6 +53,8 @@ def test_submit_wait_and_cancel(api):
         (lambda: gpuctl.submit(["true"], time="12:00"), gpuctl.UsageError),
         (lambda: gpuctl.submit(["true"], gpus=3), gpuctl.Refused),
         (lambda: gpuctl.lease(2, max_wait=0).__enter__(), gpuctl.WaitTimeout),
+        (lambda: gpuctl.submit(["true"], array=[]), gpuctl.UsageError),
+        (lambda: gpuctl.Job(1 << 70).info(), gpuctl.UsageError),
         (lambda: gpuctl.Job(99).wait(), gpuctl.Refused),
     ],
 )

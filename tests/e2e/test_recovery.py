@@ -4,9 +4,7 @@ import json
 import os
 import shutil
 import signal
-import subprocess
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -207,25 +205,11 @@ def test_damage_stops_start_up_and_repair_salvages_the_rest(gpud):
     assert int(gpud.ok("run", "printenv", "GPUD_JOB_ID")) > 3
 
 
-@pytest.fixture
-def small_disk(gpud):
-    need_root()
-    gpud.state.mkdir()
-    need(gpud.run(["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", gpud.state]).returncode == 0, "mount")
-    yield gpud.state / "filler"
-    subprocess.run(["umount", "--lazy", gpud.state], check=True)
-
-
-def test_a_full_disk_refuses_new_jobs_and_loses_none(gpud, small_disk):
+def test_a_full_disk_refuses_new_jobs_and_loses_none(gpud, fill_disk):
     gpud.start(3, poll="50ms")
     exits, cancelled, stays = gpud.hold(), gpud.hold(), gpud.hold()
     waiter = gpud.queue("echo", "ran")
-    with suppress(OSError), small_disk.open("wb", buffering=0) as filler:
-        while filler.write(b"x" * 4096):
-            pass
-    # The journal's last page has room for a little more.
-    while (refused := gpud.ctl("run", "-n", "0", "--max-wait", "0", "true")).returncode != 125:
-        pass
+    filler, refused = fill_disk()
     assert_refused(refused, 125, "No space left on device")
     assert "journal cannot be written" in gpud.ok("ls")
 
@@ -237,7 +221,7 @@ def test_a_full_disk_refuses_new_jobs_and_loses_none(gpud, small_disk):
     until(lambda: "journal cannot be written" in gpud.job(waiter.job)["reason"])
     assert gpud.job(stays.job)["state"] == "running"
 
-    small_disk.unlink()
+    filler.unlink()
     assert waiter.communicate()[0] == "ran\n"
     gpud.await_state(exits.job, "failed")
     finish(stays)

@@ -189,6 +189,12 @@ def test_dependencies(gpud):
     assert gpud.job(gpud.submit("--after", first, "true"))["state"] == "cancelled"
     assert gpud.ctl("wait", after).returncode == 125
 
+    assert_refused(gpud.ctl("retry", chained), 1, "--after ID")
+    gate = gpud.gated()
+    assert gpud.job(int(gpud.ok("retry", chained, "--after", gate)))["reason"] == f"it waits for job {gate}"
+    gpud.ok("wait", int(gpud.ok("retry", chained, "--alone")))
+    assert "will not run" in gpud.ctl("submit", "--after", first, "true").stderr
+
 
 def test_a_held_job_keeps_its_place(gpud):
     held = gpud.start(1).hold()
@@ -197,6 +203,9 @@ def test_a_held_job_keeps_its_place(gpud):
     for id in (first, attached.job):
         gpud.ok("update", id, "--hold")
     assert_refused(gpud.ctl("update", held.job, "--hold"), 1, "running")
+    gpud.ok("update", held.job, "--unhold")
+    warned = gpud.submit("--time", "8h", "--signal", "USR1@10m", "true")
+    assert_refused(gpud.ctl("update", warned, "--time", "5m"), 2, "only 5m")
     gpud.kill()
     assert gpud.start().job(first)["state"] == "held"
     gpud.ok("update", first, "--unhold")
@@ -243,6 +252,7 @@ BAD = [
     (["--chdir", "nowhere", "true"], 1, "folder"),
     (["--env", "A", "true"], 2, "NAME=value"),
     (["-o", "", "true"], 2, "path"),
+    (["-o", "/dev/stderr", "true"], 2, "logs -f"),
     (["--after", "99", "true"], 1, "cannot find job 99"),
     (["--after", "x", "true"], 2, "job id"),
     (["--array", "5-1", "true"], 2, "backwards"),

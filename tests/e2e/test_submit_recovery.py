@@ -1,15 +1,15 @@
 """Submitted jobs through crashes and reboots. tests/system has the orderly shutdown."""
 
 import os
+import shutil
 import signal
 import sys
+import time
 
 import pytest
 
 from tests.support.harness import GPUD, alive, finish, need_root, parent_of, until
 from tests.support.relay import Relay
-
-pytestmark = pytest.mark.usefixtures("both_ways")
 
 COUNT = ("sh", "-c", "echo $GPUD_JOB_ID >> ran")
 
@@ -18,6 +18,7 @@ def ran(gpud):
     return list(map(int, (gpud.folder / "ran").read_text().split()))
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_the_daemon_is_killed_with_two_running_and_one_queued(gpud):
     a, b, c = gpud.start(2).gated(), gpud.gated(), gpud.submit(*COUNT)
     pids = [gpud.await_state(id, "running")["pid"] for id in (a, b)]
@@ -69,8 +70,10 @@ STEPS = [
 
 @pytest.mark.parametrize("step", STEPS)
 def test_a_crash_at_any_step_runs_the_job_exactly_once(gpud, step):
+    gpud.settings["cgroups"] = True  # where they can be had
+    tty = ["--tty"] if shutil.which("tmux") and "deputy" in step else []
     gpud.prefix = [sys.executable, "-c", CRASHING, step]
-    submitting = gpud.start(1).spawn("submit", *COUNT)
+    submitting = gpud.start(1).spawn("submit", *tty, *COUNT)
     assert gpud.daemon.wait() == -signal.SIGKILL
     gpud.prefix = []
     gpud.start()
@@ -94,6 +97,7 @@ def test_a_submit_whose_reply_is_lost_makes_one_job(gpud):
     assert gpud.job(2) is None
 
 
+@pytest.mark.usefixtures("both_ways")
 def test_after_a_power_cut_running_jobs_start_again_in_their_order(gpud):
     need_root()
     first, once, sweep = gpud.start(3).gated(), gpud.gated("--no-restart"), gpud.gated("--array", "0-1%1")
@@ -125,13 +129,14 @@ def test_a_job_that_finished_while_the_daemon_was_away_is_not_run_again_after_a_
     gpud.await_log(id, "attempt 1")
     gpud.kill()
     gpud.open_gate(id, 3)
-    until(lambda: (gpud.state / f"receipts/{id}.1").read_text())
+    until(lambda: (gpud.state / f"receipts/{id}.1").read_text().strip("\0"))
     gpud.power_cut()
     job = gpud.start().job(id)
     assert (job["state"], job["exit_code"], job["attempt"]) == ("failed", 3, 1)
 
 
-def test_a_job_that_exits_cleanly_at_shutdown_starts_again(gpud):
+@pytest.mark.parametrize("new_boot_id", [True, False])
+def test_a_job_that_exits_cleanly_at_shutdown_starts_again(gpud, new_boot_id):
     need_root()
     id = gpud.start(1).gated(script="trap 'exit 0' TERM")
     gpud.await_log(id, "attempt 1")
@@ -141,7 +146,8 @@ def test_a_job_that_exits_cleanly_at_shutdown_starts_again(gpud):
     for pid in (command, keeper):
         os.kill(pid, signal.SIGTERM)
     until(lambda: not alive(keeper), "the keeper to let the machine go down")
-    gpud.new_boot_id()
+    if new_boot_id:
+        gpud.new_boot_id()
     gpud.start().await_log(id, "attempt 2")
 
 
@@ -166,3 +172,26 @@ def test_the_journal_holds_no_environment_and_one_is_stored_once(gpud):
     restart_a_week_later()
     until(lambda: not stored.exists())
     assert "only a week" in gpud.ctl("retry", ids[0]).stderr
+
+
+def test_a_job_that_finishes_on_a_full_disk_is_not_run_again_after_a_power_cut(gpud, fill_disk):
+    id = gpud.start(1).gated()
+    gpud.await_log(id, "attempt 1")
+    filler, _ = fill_disk()
+    gpud.open_gate(id, 3)
+    assert gpud.ctl("wait", id).returncode == 3
+    gpud.power_cut()
+    filler.unlink()
+    assert (gpud.start().job(id)["exit_code"], gpud.job(id)["attempt"]) == (3, 1)
+
+
+def test_the_daemons_absence_is_not_charged_to_a_job(gpud):
+    id = gpud.start(1).gated()
+    gpud.await_log(id, "attempt 1")
+    pid = gpud.job(id)["pid"]
+    gpud.kill()
+    gpud.open_gate(id)
+    until(lambda: not alive(pid))
+    later = time.time() + 1.5
+    until(lambda: time.time() > later)
+    assert gpud.start().await_state(id, "done")["ended"] < later

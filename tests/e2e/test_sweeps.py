@@ -65,7 +65,10 @@ def test_retry_runs_only_what_did_not_succeed(gpud):
     gpud.ok("cancel", f"{id}.4")
     finish(held)
     result = gpud.ctl("wait", id)
-    assert (result.returncode, gpud.job(id)["reason"]) == (4, "of 6 tasks, 4 done, 1 failed, 1 cancelled")
+    assert (result.returncode, gpud.job(id)["reason"]) == (
+        4,
+        "of 6 tasks, 4 done, 1 failed, 1 cancelled; task 1.2: exit status 4",
+    )
     (gpud.folder / "ok").touch()
     gpud.ok("wait", gpud.ok("retry", id).strip())
     gpud.ok("wait", gpud.ok("retry", f"{id}.0").strip())
@@ -114,8 +117,15 @@ def test_a_file_as_people_save_it(gpud, data):
 
 @pytest.mark.parametrize(
     ("line", "words"),
-    [("echo 'open", "line 41"), ("for x in 1; do", "line 41"), ("echo \0", "line 41"), ("x" * 200_000, "too long")],
-    ids=["quote", "loop", "binary", "long"],
+    [
+        ("echo 'open\necho 'again", "line 41"),
+        ('echo "a\necho "b', "line 41"),
+        ("true &", "leave out the &"),
+        ("for x in 1; do", "line 41"),
+        ("echo \0", "line 41"),
+        ("x" * 200_000, "too long"),
+    ],
+    ids=["quote", "double", "background", "loop", "binary", "long"],
 )
 def test_a_file_is_accepted_whole_or_not_at_all(gpud, line, words):
     (gpud.folder / "jobs").write_text("true\n" * 40 + line + "\ntrue\n" * 9)
@@ -129,3 +139,27 @@ def test_some_lines_of_a_large_file(gpud):
     gpud.ok("wait", id)
     assert gpud.ok("logs", id) == "7\n49999\n"
     assert_refused(gpud.ctl("submit", "--file", "jobs", "--array", "50000"), 2, "only 50000")
+
+
+def test_one_held_task_does_not_stall_the_sweep(gpud):
+    held = gpud.start(1).hold()
+    id = gpud.submit("--array", "0-2", "true")
+    gpud.ok("update", f"{id}.0", "--hold")
+    finish(held)
+    gpud.ok("wait", f"{id}.2")
+    assert "update 2.0 --unhold" in gpud.job(id)["reason"]
+
+
+def test_a_held_sweep_does_not_retry(gpud):
+    id = gpud.start(1).gated("--array", "0-0", "--retries", 3)
+    gpud.await_log(f"{id}.0", "attempt 1")
+    gpud.ok("update", id, "--hold")
+    gpud.open_gate(2, 1)
+    assert gpud.await_state(2, "held")["attempt"] == 2
+
+
+def test_a_sweep_says_why_its_tasks_failed(gpud):
+    id = gpud.start(1).submit("--array", "0-1", "-o", "/proc/none/{task}", "true")
+    assert "task 1.0: cannot write its log" in gpud.ctl("wait", id).stderr
+    assert "task 1.1 has no log: cannot write" in gpud.ctl("logs", id).stderr
+    assert gpud.ctl("wait", gpud.submit("--array", "0", "--time", "0.1s", "sleep", "600")).returncode == 124
