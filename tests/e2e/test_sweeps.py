@@ -67,7 +67,7 @@ def test_retry_runs_only_what_did_not_succeed(gpud):
     result = gpud.ctl("wait", id)
     assert (result.returncode, gpud.job(id)["reason"]) == (
         4,
-        "of 6 tasks, 4 done, 1 failed, 1 cancelled; task 1.2: exit status 4",
+        "of 6 tasks, 4 done, 1 failed, 1 cancelled; task 2.2: exit status 4",
     )
     (gpud.folder / "ok").touch()
     gpud.ok("wait", gpud.ok("retry", id).strip())
