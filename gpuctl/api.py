@@ -25,7 +25,7 @@ Size = str | int  # a number is bytes
 PathName = str | os.PathLike[str]
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
-_TIMES = ("time", "grace", "max_wait")
+_TIMES = ("time", "grace", "max_wait", "window")
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,11 @@ def _text(name: str, value: object) -> object:
         return value
     if name in _TIMES and isinstance(value, timedelta | int | float):
         return f"{value.total_seconds() if isinstance(value, timedelta) else value:f}s"
-    if name == "gpu_mem" and isinstance(value, int):
+    if name == "gpus" and isinstance(value, tuple):
+        return "-".join(map(str, value))
+    if isinstance(value, Mapping):
+        return commas(f"{key}={number}" for key, number in value.items()) or None
+    if name in ("gpu_mem", "ram") and isinstance(value, int):
         return f"{value / 1024:f}K"
     if isinstance(value, range):
         return f"{value.start}-{value.stop - 1}:{value.step}"
@@ -109,11 +113,18 @@ def _cuda_is_initialised() -> bool:
 
 @contextmanager
 def lease(
-    gpus: int | None = None,
+    gpus: int | tuple[int, int] | None = None,
     *,
     gpu_ids: Sequence[int | str] | str | None = None,
     type: Sequence[str] | str | None = None,
     gpu_mem: Size | None = None,
+    share: bool = False,
+    max_util: int | None = None,
+    window: Time | None = None,
+    cpus: int | None = None,
+    ram: Size | None = None,
+    res: Mapping[str, int] | str | None = None,
+    priority: int = 0,
     time: Time | None = None,
     max_wait: Time | None = None,
     name: str | None = None,
@@ -156,12 +167,20 @@ def lease(
 
 def submit(
     argv: Sequence[PathName | bytes],
-    gpus: int | None = None,
+    gpus: int | tuple[int, int] | None = None,
     *,
     gpu_ids: Sequence[int | str] | str | None = None,
     type: Sequence[str] | str | None = None,
     gpu_mem: Size | None = None,
+    share: bool = False,
+    max_util: int | None = None,
+    window: Time | None = None,
+    cpus: int | None = None,
+    ram: Size | None = None,
+    res: Mapping[str, int] | str | None = None,
+    priority: int = 0,
     time: Time | None = None,
+    preemptible: bool = False,
     signal: str | None = None,
     grace: Time | None = None,
     max_wait: Time | None = None,

@@ -32,10 +32,12 @@ def folder() -> bytes | None:
 
 def fields(values: Values, command: list[bytes]) -> tuple[Message, Message]:
     """The request, and the part of its payload that tells how to reach the user."""
-    ids, gpus = values["gpu_ids"] or [], values["gpus"]
+    ids = values["gpu_ids"] or []
+    gpus, most = values["gpus"] or (len(ids) or 1, None)
     signal, before = values["signal"] or (None, 0)
     demand = {
-        "gpus": (len(ids) or 1) if gpus is None else gpus,
+        "gpus": gpus,
+        "gpus_max": most,
         "gpu_ids": ids,
         "types": values["type"] or [],
         "gpu_mem": values["gpu_mem"],
@@ -43,6 +45,9 @@ def fields(values: Values, command: list[bytes]) -> tuple[Message, Message]:
         "grace": values["grace"],
         "signal": signal,
         "signal_before": before,
+        "res": [need for needs in values["res"] or () for need in needs],
+        "priority": values["priority"] or 0,
+        **{name: values[name] for name in ("share", "max_util", "window", "cpus", "ram", "preemptible")},
     }
     request = {"key": new_key(), "demand": demand, "command": shortened(command), "name": values["name"]}
     mail, webhook = values["mail"], values["webhook"]

@@ -204,11 +204,15 @@ def update(
     time: Annotated[str | None, typer.Option(metavar="TIME", help="A new limit, counted from its start.")] = None,
     hold: Annotated[bool, typer.Option("--hold", help="Keep it from starting. It keeps its place.")] = False,
     unhold: Annotated[bool, typer.Option("--unhold", help="Let it start.")] = False,
+    priority: Annotated[str | None, typer.Option(metavar="N", help="Higher goes first.")] = None,
+    keep: Annotated[str | None, typer.Option(metavar="TIME", help="Do not reclaim it as idle for this long.")] = None,
 ) -> None:
     """Change a job, or every task of a sweep."""
     if hold and unhold:
         raise Refusal("cannot both hold a job and let it go", "give --hold or --unhold", "usage")
     change = {"time": None if time is None else parse_time(time), "held": hold if hold or unhold else None}
+    change["priority"] = None if priority is None else options.integer(priority)
+    change["keep"] = None if keep is None else parse_time(keep)
     client.call("update", {**options.job_id(id), **change})
 
 

@@ -51,7 +51,7 @@ def _items(text: str) -> list[str]:
 def gpu_ids(text: str) -> list[str]:
     ids = [str(int(word)) if is_whole(word) else word for item in _items(text) for word in item.split()]
     for id in ids:
-        if not (is_whole(id) or id.upper().startswith("GPU-")):
+        if not (is_whole(id.replace(":", "", 1)) or id.upper().startswith(("GPU-", "MIG-"))):
             raise Refusal(f"cannot read {id!r} as a GPU", "give numbers from `gpuctl ls`, or UUIDs: 0,2", "usage")
     return ids
 
@@ -66,6 +66,25 @@ def job_id(text: str) -> Values:
 
 def job_ids(text: str) -> list[Values]:
     return [job_id(word) for item in _items(text) for word in item.split()]
+
+
+def integer(text: str) -> int:
+    bare = text.strip()
+    return -whole(bare[1:]) if bare.startswith("-") else whole(bare.removeprefix("+"))
+
+
+def _how_many(text: str) -> tuple[int, int | None]:
+    least, dash, most = text.partition("-")
+    return (whole(least), whole(most)) if least.strip() and dash else (whole(text), None)
+
+
+def _percent(text: str) -> int:
+    return whole(text.strip().removesuffix("%"))
+
+
+def _needs(text: str) -> list[Values]:
+    parts = (item.partition("=") for item in _items(text))
+    return [{"name": name.strip(), "count": whole(number) if equals else 1} for name, equals, number in parts]
 
 
 def _warning(text: str) -> tuple[int, float]:
@@ -128,10 +147,18 @@ def _array(text: str) -> tuple[list[tuple[int, int, int]], int | None]:
 
 
 DEMAND = (
-    Option("-n --gpus", "How many GPUs. Default: 1.", "N", whole),
+    Option("-n --gpus", "How many GPUs. Default: 1. 2-8 takes as many as are free, at least 2.", "N", _how_many),
     Option("--gpu-ids", "These GPUs, by nvidia-smi index or UUID.", "0,2", gpu_ids),
-    Option("--type", "Only models whose name contains TEXT. Commas separate alternatives.", "TEXT", _items),
+    Option("--type", "Only models or MIG profiles that contain TEXT. Commas separate alternatives.", "TEXT", _items),
     Option("--gpu-mem", "Only GPUs with this much memory, such as 20G.", "SIZE", parse_size),
+    Option("--share", "May sit beside other sharers. With --gpu-mem, that much is set aside."),
+    Option("--max-util", "Only GPUs whose use is at most this.", "PCT", _percent),
+    Option("--window", "Judge use and memory by their average over this long.", "TIME", parse_time),
+    Option("--cpus", "Set aside this many processors.", "N", whole),
+    Option("--ram", "Set aside this much RAM.", "SIZE", parse_size),
+    Option("--res", "Set aside something that the admin has named. May be repeated.", "NAME[=N]", _needs, many=True),
+    Option("--priority", "Higher goes first, among your own jobs. Default: 0.", "N", integer),
+    Option("--preemptible", "Use idle GPUs beyond your limits, and make way when they are needed."),
     Option("--time", "End the job after this long, such as 90s, 1h30m or 2d.", "TIME", parse_time),
     Option("--signal", "Send a warning signal this long before the time limit.", "USR1@10m", _warning),
     Option("--grace", "The time from SIGTERM to SIGKILL when the job is ended.", "TIME", parse_time),

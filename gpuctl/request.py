@@ -46,7 +46,7 @@ def request(values: Values) -> None:
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
     os.kill(guard, _signal.SIGKILL)
     try:
-        os.write(1, commas(grant["gpus"]).encode() + b"\n")
+        os.write(1, commas(grant["visible"]).encode() + b"\n")
     except OSError as error:
         if not ticket.withdraw():
             _guard(ticket, pids)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 class GpuInfo:
     host: str
     index: int
+    slice: int | None
     uuid: str
     name: str
     state: str
@@ -32,6 +33,8 @@ class JobInfo:
     demand: dict[str, Any]
     state: str
     reason: str | None
+    estimate: float | None
+    idle: float | None
     attempt: int
     gpus: list[int]
     submitted: float

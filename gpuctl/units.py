@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 from gpuctl.wire import Refusal
 
 TYPE_CHECKING = False
@@ -118,6 +120,11 @@ def format_time(seconds: float) -> str:
         if large:
             return f"{large}{large_unit}" + (f"{small:02}{small_unit}" if small else "")
     return f"{s}s"
+
+
+def estimate(seconds: float) -> str:
+    day = "" if time.localtime(seconds)[:3] == time.localtime()[:3] else "%a %d %b "
+    return time.strftime(f"should start by {day}%H:%M", time.localtime(seconds + 59))
 
 
 def count(number: int, noun: str) -> str:

@@ -7,7 +7,7 @@ import time
 from gpuctl import asking, client, smallpack
 from gpuctl.client import FIRST_CONTACT_SECONDS, Away, Link
 from gpuctl.terminal import StatusLine
-from gpuctl.units import format_time
+from gpuctl.units import estimate, format_time
 from gpuctl.wire import Refusal
 
 TYPE_CHECKING = False
@@ -89,6 +89,8 @@ class Ticket:
                 place, self._reason = message["place"], message["reason"]
                 where = ", next in line" if place == 1 else f", place {place}" if place else ""
                 waiting = f"job {self.job} is waiting{where}"
+                if message["estimate"]:
+                    self._reason += f"; {estimate(message['estimate'])}"
             # What has already arrived comes first: it may be the offer.
             if (message := self.link.notice(0 if waiting else 2 * SILENCE_SECONDS)) is None:
                 if not waiting:

@@ -1,5 +1,6 @@
 """The `gpud` command."""
 
+import json
 import logging
 import os
 import signal
@@ -14,6 +15,7 @@ import typer
 
 from gpuctl.wire import RELEASE, SYSTEM_SOCKET, Refusal
 from gpud import check as checks
+from gpud import replay as replays
 from gpud import settings, trial
 from gpud.devices.simulated import ready_made
 from gpud.host.lock import Lock
@@ -135,6 +137,19 @@ def journal(
     except OSError as error:
         hint = "run it as the daemon's user, and name the folder with --state-dir"
         raise Refusal(f"cannot use {error.filename or folder.path}: {error.strerror}", hint) from None
+
+
+@app.command()
+def replay(
+    workload: Annotated[Path, typer.Argument(metavar="WORKLOAD.csv", help="submit,user,gpus,duration,limit")],
+    gpus: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="How many the machine has.")],
+    config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings to try. Default: none.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print when and where each job started.")] = False,
+) -> None:
+    """Run a workload through the real scheduler on a simulated clock, and print the waits."""
+    results = replays.run(workload, gpus, settings.load(config).policy)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    print(json.dumps(replays.as_json(results)) if as_json else replays.as_table(results))
 
 
 def _leave(status: int) -> NoReturn:

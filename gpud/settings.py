@@ -1,12 +1,14 @@
 """The settings file. Every key is optional, and docs/settings.md describes each."""
 
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from gpuctl.wire import Refusal
-from gpud.core.table import Policy
-from gpud.tomlfile import Reader, boolean, duration, gpu_names, listed, one_of, read_toml, text, whole
+from gpud.core.policy import Idle, Limits, Policy, Sharing
+from gpud.tomlfile import Reader, Section, boolean, duration, gpu_names, listed, one_of, read_toml, size, text, whole
 
 SYSTEM_FILE = Path("/etc/gpud/gpud.toml")
 SYSTEM_STATE = Path("/var/lib/gpud")
@@ -32,11 +34,32 @@ class Settings:
     smtp: tuple[str, int] | None = None
     mail_from: str | None = None
     mail_domain: str | None = None
+    overtake: float = Policy.overtake
+    cpus: int | None = None
+    ram: int | None = None
+    share: Sharing = field(default_factory=Sharing)
+    idle: Idle = field(default_factory=Idle)
+    resources: dict[str, int] = field(default_factory=dict)
+    limits: Limits = field(default_factory=Limits)
+    user_limits: dict[str, Limits] = field(default_factory=dict)
+    group_limits: dict[str, Limits] = field(default_factory=dict)
 
     @property
     def policy(self) -> Policy:
+        ram = self.ram or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return Policy(
-            self.gpus, self.grace, max(self.grace, self.max_grace), self.fatal_xids, self.restart_after_reboot
+            self.gpus,
+            self.grace,
+            max(self.grace, self.max_grace),
+            self.fatal_xids,
+            self.restart_after_reboot,
+            self.overtake,
+            self.share,
+            self.idle,
+            {"--cpus": self.cpus or len(os.sched_getaffinity(0)), "--ram": ram, **self.resources},
+            self.limits,
+            self.user_limits,
+            self.group_limits,
         )
 
 
@@ -84,6 +107,9 @@ _KEYS: dict[str, Reader] = {
     "driver_timeout": _period,
     "grace": duration,
     "max_grace": duration,
+    "overtake": duration,
+    "cpus": whole,
+    "ram": size,
     "restart_after_reboot": boolean,
     "keep_history": _period,
     "sendmail": _matching("/.+", "a whole path", "/usr/sbin/sendmail"),
@@ -91,6 +117,46 @@ _KEYS: dict[str, Reader] = {
     "mail_from": _matching(r"[^\s@<>,]+@[^\s@<>,]+", "an address", "gpud@example.org"),
     "mail_domain": _matching(r"[\w.-]+", "a domain", "example.org"),
 }
+
+
+def _percent(value: object) -> int:
+    if not 0 < (number := whole(str(value).strip().rstrip("%"))) <= 100:
+        raise Refusal("it must be a percentage above 0", "write one such as 50")
+    return number
+
+
+def _positive(value: object) -> int:
+    if not (number := whole(value)):
+        raise Refusal("it must be at least 1", "write a number such as 3")
+    return number
+
+
+def _period_or_never(value: object) -> float | None:
+    return None if str(value).strip().lower() == "never" else _period(value)
+
+
+_TABLES = ("share", "idle", "resources", "limits")
+_LIMIT_KEYS = {"gpus_per_user": whole, "gpus_when_others_wait": whole, "default_time": _period, "max_time": _period}
+
+
+def _tables(top: Section) -> dict[str, Any]:
+    limits, resources = top.section("limits"), top.section("resources")
+    for name in resources.values:
+        if not re.fullmatch(r"\w[\w.-]*", name):
+            raise resources.mistake(name, f"{name!r} is no name for a resource", "use letters, digits and dashes")
+    overrides = {}
+    for kind in ("user", "group"):
+        named = limits.section(kind)
+        overrides[f"{kind}_limits"] = {name: Limits(**named.section(name).read(_LIMIT_KEYS)) for name in named.values}
+    return {
+        "share": Sharing(
+            **top.section("share").read({"utilization": _percent, "memory": _percent, "tenants": _positive})
+        ),
+        "idle": Idle(**top.section("idle").read({"warn": _period, "reclaim": _period_or_never})),
+        "resources": resources.read(dict.fromkeys(resources.values, whole)),
+        "limits": Limits(**limits.read(_LIMIT_KEYS, nested=("user", "group"))),
+        **overrides,
+    }
 
 
 def _is_absent(file: Path) -> bool:
@@ -105,4 +171,5 @@ def load(file: Path | None) -> Settings:
     """None gives the defaults. So does the system's file where it does not exist."""
     if file is None or (file == SYSTEM_FILE and _is_absent(file)):
         return Settings()
-    return Settings(**read_toml(file).read(_KEYS))
+    top = read_toml(file)
+    return Settings(**top.read(_KEYS, nested=_TABLES), **_tables(top))

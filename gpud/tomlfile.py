@@ -56,6 +56,16 @@ class Section:
         starts = self._find(rf"\s*\[\[\s*{re.escape(path)}\s*\]\]") + [self.start] * len(tables)
         return [Section(self.file, self.lines, t, path, start) for t, start in zip(tables, starts, strict=False)]
 
+    def section(self, key: str) -> "Section":
+        """The table written as [key] within this one. It may be absent."""
+        path, values = f"{self.path}.{key}".lstrip("."), self.values.get(key, {})
+        if not isinstance(values, dict):
+            raise self.mistake(key, f"{key} must be a table", f"write its keys below a line [{path}]")
+        header = re.compile(rf"\s*\[\s*{re.escape(path)}\s*[.\]]")
+        starts = [n for n, line in enumerate(self.lines) if header.match(line.replace('"', ""))]
+        exact = [n for n in starts if f"{path}]" in self.lines[n].replace('"', "").replace(" ", "")]
+        return Section(self.file, self.lines, values, path, (exact or starts or [self.start])[0])
+
     def mistake(self, key: str, what: str, hint: str) -> Refusal:
         name = rf"[\"']?{re.escape(key)}[\"']?"
         found = self._find(rf"\s*(\[+\s*([\w.]+\.)?)?{name}\s*[=.\]]") or [self.start]
@@ -65,7 +75,7 @@ class Section:
         return [n for n in range(self.start, len(self.lines)) if re.match(pattern, self.lines[n])]
 
 
-def read_toml(file: Path) -> Section:
+def read_lines(file: Path) -> list[str]:
     try:
         raw = file.read_bytes()
     except OSError as error:
@@ -74,7 +84,15 @@ def read_toml(file: Path) -> Section:
         ) from None
     # As Windows editors save it: a byte order mark, perhaps UTF-16, and a legacy code page in comments.
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    lines = re.split(r"\r\n|\r|\n", raw.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+    try:
+        decoded = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeError:
+        decoded = raw.decode("cp1252", errors="replace")
+    return re.split(r"\r\n|\r|\n", decoded)
+
+
+def read_toml(file: Path) -> Section:
+    lines = read_lines(file)
     try:
         return Section(file, lines, tomllib.loads("\n".join(lines)))
     except tomllib.TOMLDecodeError as error:

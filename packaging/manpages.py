@@ -54,7 +54,11 @@ def settings():
     for block in Path(__file__).with_name("gpud.toml").read_text().strip().split("\n\n"):
         yield ".PP"
         for line in block.splitlines():
-            yield escape(line[2:].strip()) + "\n.br" if line.startswith("# ") else f"\\fB{escape(line[1:])}\\fR\n.br"
+            yield (
+                escape(line[2:].strip()) + "\n.br"
+                if line.startswith("# ")
+                else f"\\fB{escape(line.removeprefix('#'))}\\fR\n.br"
+            )
 
 
 if __name__ == "__main__":

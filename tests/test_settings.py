@@ -10,6 +10,7 @@ from gpuctl.units import MIB
 from gpuctl.wire import Refusal
 from gpud import settings
 from gpud.core.health import FATAL_XIDS
+from gpud.core.policy import Idle, Limits, Sharing
 from gpud.devices import simulated
 
 CLEAN = '# The lab\'s server\nsocket_mode = "0666"\ngpus = [0, "GPU-ab"]\n\npoll = "5s"\n'
@@ -60,7 +61,9 @@ def test_the_packaged_file_shows_every_key_with_its_default(tmp_path):
     packaged = Path(__file__).parents[1] / "packaging/gpud.toml"
     assert settings.load(packaged) == settings.Settings()
     text = packaged.read_text()
-    assert set(re.findall(r"^# *(\w+) = ", text, re.M)) == {field.name for field in fields(settings.Settings)}
+    tables = (settings.Settings, Sharing, Idle, Limits)
+    keys = {field.name for table in tables for field in fields(table)} - {"user_limits", "group_limits"}
+    assert set(re.findall(r"^(?:# *|\[)(\w+)(?: = |\])", text, re.M)) == keys | {"licence"}
     (tmp_path / "f").write_text(re.sub(r"^#(?=\w)", "", text, flags=re.M))
     assert settings.load(tmp_path / "f") == replace(settings.Settings(), fatal_xids=tuple(FATAL_XIDS))
 
@@ -77,3 +80,20 @@ def test_a_mistake_in_a_later_gpu_has_its_own_line(tmp_path):
     (tmp_path / "f").write_text('[[gpu]]\nmemory = "1G"\n\n[[gpu]]\nmemory = "1"\n')
     with pytest.raises(Refusal, match="line 5: memory"):
         simulated.resolve(str(tmp_path / "f"))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("\n\n\nlimits = 2", "must be a table"),
+        ('[limits]\nmax_time = "1d"\n[limits.user.ada]\nmax_time = 7', "no unit"),
+        ('[limits.user.ada]\nmax_time = "1d"\n[limits]\nmax_tim = "1d"', "unknown key"),
+        ("[idle]\n\n[share]\nmemory = 150", "percentage"),
+        ('[resources]\n\n\n"--cpus" = 1', "no name"),
+        ('[idle]\n\n\npoll = "1s"', "unknown key"),
+    ],
+)
+def test_a_mistake_in_a_table(tmp_path, text, words):
+    (tmp_path / "f").write_text(text)
+    with pytest.raises(Refusal, match=f"line 4: .*{words}"):
+        settings.load(tmp_path / "f")

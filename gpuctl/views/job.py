@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
-from gpuctl.units import commas, count, format_size, format_time
+from gpuctl.units import commas, count, estimate, format_size, format_time
 from gpuctl.views.text import command_line, moment, progress, ref, table
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from gpuctl.client import Message
 
 
 def _demand(demand: Message) -> str:
-    parts = [count(demand["gpus"], "GPU")]
+    parts = [f"{demand['gpus']}-{demand['gpus_max']} GPUs" if demand["gpus_max"] else count(demand["gpus"], "GPU")]
+    parts += [f"--{key}" for key in ("share", "preemptible") if demand[key]]
+    parts += [f"--res {name}={number}" for name, number in demand["res"].items()]
+    parts += [f"--priority {demand['priority']}"] * bool(demand["priority"])
+    parts += [f"--max-util {demand['max_util']}"] * (demand["max_util"] is not None)
     if demand["gpu_ids"]:
         parts.append(f"--gpu-ids {commas(demand['gpu_ids'])}")
     if demand["type"]:
         parts.append(f"--type {demand['type']}")
     if demand["gpu_mem"]:
         parts.append(f"--gpu-mem {format_size(demand['gpu_mem'])}")
-    parts += [f"--{key} {format_time(demand[key])}" for key in ("time", "grace") if demand[key] is not None]
+    parts += [f"--{key} {format_time(demand[key])}" for key in ("window", "time", "grace") if demand[key] is not None]
     if demand["signal"]:
         parts.append(f"--signal {demand['signal']}@{format_time(demand['signal_before'])}")
     return ", ".join(parts)
+
+
+def _host(job: Message, key: str, show: Callable[[int], str]) -> str | None:
+    how = "enforced" if key in job["enforced"] else "counted, not enforced"
+    return (job["demand"][key] and show(job["demand"][key]) + (f", {how}" if job["pid"] else "")) or None
 
 
 def render(job: Message, now: float) -> str:
@@ -44,6 +55,10 @@ def render(job: Message, now: float) -> str:
         "folder": job["cwd"],
         "log": job["log"],
         "demand": _demand(job["demand"]),
+        "CPUs": _host(job, "cpus", str),
+        "RAM": _host(job, "ram", format_size),
+        "start": job["estimate"] and estimate(job["estimate"]),
+        "idle for": job["idle"] and format_time(int(job["idle"])),
         "GPUs": commas(job["gpus"]) or None,
         "cgroup": job["cgroup"] and job["cgroup"] + (", fenced" if job["fenced"] else ", not fenced"),
         "waited": format_time(int((started or until) - job["submitted"])),

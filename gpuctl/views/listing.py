@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuctl import client, terminal
 from gpuctl.terminal import shorten
-from gpuctl.units import GIB, commas, format_size, format_time, printable
+from gpuctl.units import GIB, commas, estimate, format_size, format_time, printable
 from gpuctl.views.text import as_json, command_line, progress, public, ref, table
 from gpuctl.wire import Refusal
 
@@ -26,7 +26,7 @@ def ls(values: Values) -> None:
         for warning in listing["warnings"]:
             terminal.say(warning)
     if values["free"]:
-        free = commas(gpu["index"] for gpu in listing["gpus"] if gpu["state"] == "free")
+        free = commas(gpu["index"] for gpu in listing["gpus"] if gpu["state"] == "free" and gpu["slice"] is None)
         terminal.emit(free + "\n" if free else "")
     elif values["json"]:
         terminal.emit(as_json({"gpus": listing["gpus"], "jobs": list(map(public, listing["jobs"]))}))
@@ -48,7 +48,10 @@ def fetch(mine: bool, limit: int | None) -> Message:
 def render(listing: Message, width: int) -> str:
     gpus, parts = listing["gpus"], []
     if gpus:
-        refs = {job["id"]: ref(job) for job in listing["jobs"]}
+        refs = {
+            job["id"]: ref(job) + (f", idle {format_time(int(job['idle']))}" if job["idle"] else "")
+            for job in listing["jobs"]
+        }
         rows = [["GPU", "MODEL", "MEMORY", "USE", "STATE", "WHO"], *(_gpu_row(gpu, refs) for gpu in gpus)]
         parts.append(_with_overflow(rows, width, right=(2, 3)))
     jobs = sorted((job for job in listing["jobs"] if not job["sweep"]), key=_order)
@@ -86,10 +89,11 @@ def _with_overflow(rows: list[list[str]], width: int, right: tuple[int, ...]) ->
 
 
 def _gpu_row(gpu: Message, refs: dict[int, str]) -> list[str]:
+    words = [word for word in gpu["name"].split() if word not in _NOISE]
     used, total = ("?" if gpu[key] is None else f"{gpu[key] / GIB:.1f}" for key in ("memory_used", "memory_total"))
     return [
-        str(gpu["index"]),
-        shorten(" ".join(word for word in gpu["name"].split() if word not in _NOISE) or "GPU", 16),
+        str(gpu["index"]) if gpu["slice"] is None else f"{gpu['index']}:{gpu['slice']}",
+        shorten(" ".join(words if gpu["slice"] is None else words[-2:]) or "GPU", 16),
         "?" if total == "?" else f"{used}/{total}G",
         "?" if gpu["utilization"] is None else f"{gpu['utilization']}%",
         gpu["state"],
@@ -100,7 +104,7 @@ def _gpu_row(gpu: Message, refs: dict[int, str]) -> list[str]:
 def _who(gpu: Message, refs: dict[int, str]) -> str:
     parts = [f"{user} #{refs.get(job, job)}" for user, job in zip(gpu["users"], gpu["jobs"], strict=True)]
     others = [p for p in gpu["processes"] if p["kind"] == "compute" and p["job"] not in gpu["jobs"]]
-    if gpu["state"] in ("busy", "leased") and others:
+    if gpu["state"] in ("busy", "leased", "shared") and others:
         for process in others[:3]:
             memory = None if process["memory"] is None else format_size(process["memory"])
             lease = f"job {process['job']}" if process["job"] else "no lease"
@@ -125,8 +129,9 @@ def _job_table(jobs: list[Message], now: float, width: int) -> list[str]:
     result = lines[:1]
     for line, job in zip(lines[1:], jobs, strict=True):
         result.append(line)
+        when = f"; {estimate(job['estimate'])}" if job["estimate"] else ""
         # A long queue mostly waits for one reason, which is given once.
         if job["reason"] and not (job["tasks"] and job["gpus"]) and (job["reason"] != last_reason or not job["place"]):
-            result += _wrap(printable("next; " * (job["place"] == 1) + job["reason"]), width, 5)
+            result += _wrap(printable("next; " * (job["place"] == 1) + job["reason"] + when), width, 5)
         last_reason = job["reason"]
     return result

@@ -9,7 +9,7 @@ from gpud.core import sweeps
 from gpud.core.model import Batch, Demand, Gpu, Job, Now, Spec
 from gpud.core.records import Queued
 from gpud.core.state import doom, load_of
-from gpud.core.table import Table, is_named
+from gpud.core.table import MAX_WINDOW, Table, is_named
 
 MAX_NAME = 256
 MAX_CHOICES = 256  # of --gpu-ids or --type
@@ -32,7 +32,12 @@ def admit(table: Table, spec: Spec, enclosing: list[Job], now: Now, before: Sequ
                 f"cannot request GPUs inside job {job.id}: its fence would keep the script from opening them",
                 "use `gpuctl run -- CMD` here, or ask from outside the job",
             )
+    limits = table.policy.limits_for(spec)
+    if spec.demand.time is None and (usual := limits.default_time or limits.max_time):
+        spec = replace(spec, demand=replace(spec.demand, time=min(usual, limits.max_time or usual)))
     check_limits(table, spec)
+    check_time(table, spec)
+    _check_site(table, spec)
     _check_load(table, spec)
     demand = replace(spec.demand, gpu_ids=_resolve(table, spec.demand))
     _check_feasible(table, demand)
@@ -48,11 +53,67 @@ def suits(gpu: Gpu, demand: Demand) -> bool:
         (not demand.gpu_ids or gpu.uuid in demand.gpu_ids)
         and _has_type(gpu, demand)
         and (not demand.gpu_mem or (gpu.memory_total or 0) >= demand.gpu_mem)
+        and (not gpu.parent or _takes_slice(gpu, demand))
     )
 
 
 def _has_type(gpu: Gpu, demand: Demand) -> bool:
     return not demand.types or any(text.lower() in gpu.name.lower() for text in demand.types)
+
+
+def _takes_slice(gpu: Gpu, demand: Demand) -> bool:
+    """CUDA uses only one, and whoever asks just for "a GPU" does not mean a seventh of one."""
+    by_profile = any(text.lower() in f"mig {gpu.profile}" and not text.isdigit() for text in demand.types)
+    return (demand.gpus_max or demand.gpus) == 1 and bool(by_profile or demand.gpu_mem or demand.gpu_ids)
+
+
+def amount_of(name: str, amount: int) -> str:
+    return {"--cpus": count(amount, "CPU"), "--ram": f"{format_size(amount)} of RAM"}.get(name, f"{amount} {name}")
+
+
+def check_time(table: Table, spec: Spec) -> None:
+    most = table.policy.limits_for(spec).max_time
+    if most and (spec.demand.time or 0) > most:
+        why = f"cannot allow {format_time(spec.demand.time or 0)}: your limit here is {format_time(most)}"
+        raise Refusal(why, f"use --time {format_time(most)}, and save checkpoints; or ask an admin")
+
+
+def _check_site(table: Table, spec: Spec) -> None:
+    demand, capacity = spec.demand, table.policy.capacity
+    if (
+        (most := table.policy.limits_for(spec).gpus_per_user) is not None
+        and demand.gpus > most
+        and not demand.preemptible
+    ):
+        hint = f"ask for at most {most}, or use idle GPUs with --preemptible"
+        raise Refusal(f"cannot grant {count(demand.gpus, 'GPU')}: your limit here is {most}", hint)
+    for name, amount in demand.needs.items():
+        if name not in capacity:
+            known = commas(name for name in capacity if not name.startswith("-"))
+            raise Refusal(
+                f"cannot grant {name[:80]!r}: there is no such resource",
+                f"there are {known}" if known else "an admin names them under [resources]",
+            )
+        if amount > capacity[name]:
+            raise Refusal(
+                f"cannot grant {amount_of(name, amount)}: there is {amount_of(name, capacity[name])} in all",
+                "ask for less",
+            )
+
+
+def _check_ways(spec: Spec) -> None:
+    demand = spec.demand
+    if demand.gpus_max is not None and not (0 < demand.gpus <= demand.gpus_max and not demand.gpu_ids):
+        raise Refusal("cannot use that range of GPUs", "write one such as -n 2-8, without --gpu-ids", "usage")
+    if not 0 <= (demand.max_util or 0) <= 100:
+        raise Refusal(f"cannot use --max-util {demand.max_util}", "give a percentage, up to 100", "usage")
+    if not 0 <= (demand.window or 0) <= MAX_WINDOW:
+        raise Refusal("cannot look back so far", f"keep --window to {format_time(MAX_WINDOW)}", "usage")
+    if demand.preemptible and not spec.is_contained:
+        raise Refusal("cannot make a script's lease preemptible: gpud never signals it", "use `gpuctl run`", "usage")
+    names = {need.name for need in demand.res if not need.name.startswith("-")}
+    if len(names) < len(demand.res) or len(names) > MAX_CHOICES:
+        raise Refusal("cannot use that --res", "name each resource once, as in --res licence=2", "usage")
 
 
 def _check_load(table: Table, spec: Spec) -> None:
@@ -94,10 +155,11 @@ def _check_warning(spec: Spec) -> None:
 
 def check_limits(table: Table, spec: Spec) -> None:
     demand, cap = spec.demand, table.policy.max_grace
-    if min(demand.gpus, demand.gpu_mem or 0, demand.grace or 0) < 0:
+    if min(demand.gpus, demand.gpu_mem or 0, demand.grace or 0, *demand.needs.values()) < 0:
         raise Refusal("cannot ask for a negative amount", "use 0 or more", "usage")
     if demand.time is not None and not 0 < demand.time <= MAX_TIME:
         raise Refusal("cannot set that time limit", "give a time above 0, or leave out --time", "usage")
+    _check_ways(spec)
     if demand.signal is not None:
         _check_warning(spec)
     if spec.batch:
@@ -126,7 +188,7 @@ def _resolve(table: Table, demand: Demand) -> tuple[str, ...]:
     for name in demand.gpu_ids:
         found = [gpu.uuid for gpu in gpus if is_named(gpu, name)]
         if len(found) != 1:
-            why = "it fits several" if found else f"the GPUs here are {commas(g.index for g in gpus)}"
+            why = "it fits several" if found else f"the GPUs here are {commas(g.label for g in gpus)}"
             raise Refusal(f"cannot grant GPU {name!r}: {why}", "see their numbers with `gpuctl ls`")
         if found[0] in uuids:
             raise Refusal(f"cannot grant GPU {name} twice", "name each GPU once in --gpu-ids", "usage")
@@ -143,6 +205,9 @@ def _resolve(table: Table, demand: Demand) -> tuple[str, ...]:
 def _check_feasible(table: Table, demand: Demand) -> None:
     managed = table.managed()
     whole = [gpu for gpu in managed if not (gpu.uuid in table.samples and table.samples[gpu.uuid].mig)]
+    profiles = commas({gpu.profile: None for gpu in managed if gpu.parent})
+    whole = [gpu for gpu in whole if not gpu.parent or _takes_slice(gpu, demand)]
+    managed = [gpu for gpu in managed if not gpu.parent]
     suitable = [gpu for gpu in whole if suits(gpu, demand)]
     if len(suitable) >= demand.gpus:
         return
@@ -151,9 +216,11 @@ def _check_feasible(table: Table, demand: Demand) -> None:
     named = [gpu for gpu in whole if not demand.gpu_ids or gpu.uuid in demand.gpu_ids]
     typed = [gpu for gpu in named if _has_type(gpu, demand)]
     if len(named) < demand.gpus:
-        subject = "this machine has" if len(managed) == len(table.state.gpus) else "gpud manages"
-        mig = f", {len(managed) - len(whole)} of them split by MIG" if len(whole) < len(managed) else ""
+        subject = "this machine has" if len(table.managed()) == len(table.state.gpus) else "gpud manages"
+        split = len(set(managed) - set(whole))
+        mig = f", {split} of them split by MIG" if split else ""
         hint = f"ask for at most {len(whole)}" if whole and not demand.gpu_ids else "see `gpuctl ls`"
+        hint += f"; one MIG slice is had with --gpu-mem, or --type {profiles}" * bool(profiles)
         raise Refusal(f"cannot grant {asked}: {subject} {len(managed)}{mig}", hint)
     if len(typed) < demand.gpus:
         models = [gpu.name for gpu in named]

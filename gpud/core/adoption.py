@@ -18,9 +18,9 @@ def adopt(table: Table, spec: Spec, now: Now) -> tuple[Queued, Started]:
     holds = []
     for gpu in table.managed():
         tenants = computing(table, gpu.uuid)
-        if not any(process in tenant.lineage for tenant in tenants):
+        if not tenants or table.samples[gpu.uuid].mig or not any(process in tenant.lineage for tenant in tenants):
             continue
-        if other := table.state.owners.get(gpu.uuid) or table.offered(gpu.uuid):
+        for other in table.claimants(gpu.uuid):
             raise Refusal(f"{what}: GPU {gpu.index} is leased to {other.label}", "see `gpuctl ls`")
         if strangers := [tenant for tenant in tenants if tenant.uid != spec.uid]:
             why = f"GPU {gpu.index} is also used by {describe(strangers)}"

@@ -1,6 +1,6 @@
 """`update` and `retry`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from gpuctl.units import format_time
 from gpuctl.wire import Refusal
@@ -9,12 +9,26 @@ from gpud.core.model import Job, Now, Spec
 from gpud.core.records import Record, Updated
 from gpud.core.table import Table
 
+MAX_KEEP = 86400.0
 
-def update(table: Table, job: Job, time: float | None, held: bool | None, user: str, now: Now) -> list[Record]:
-    """For a sweep, the change reaches each of its tasks that it suits."""
-    what = f"cannot update job {job.ref}"
-    if time is None and held is None:
-        raise Refusal(f"{what}: no change was named", "give --time, --hold or --unhold", "usage")
+
+@dataclass(frozen=True)
+class Change:
+    """None leaves a thing as it is."""
+
+    time: float | None = None
+    held: bool | None = None
+    priority: int | None = None
+    keep: float | None = None
+
+
+def update(table: Table, job: Job, change: Change, user: str, admin: bool, now: Now) -> list[Record]:
+    """For a sweep, the change reaches each of its tasks that it suits. An admin may go beyond `max_time`."""
+    what, time, held = f"cannot update job {job.ref}", change.time, change.held
+    if change == Change():
+        raise Refusal(f"{what}: no change was named", "give --time, --priority, --keep, --hold or --unhold", "usage")
+    if not 0 <= (change.keep or 0) <= MAX_KEEP:
+        raise Refusal(f"{what}: --keep is at most {format_time(MAX_KEEP)}", "ask again when that has passed", "usage")
     if job.outcome:
         raise Refusal(f"{what}: it {'has ended' if job.ended else 'is ending'}", f"see `gpuctl show {job.id}`")
     if held and job.lease:
@@ -24,9 +38,10 @@ def update(table: Table, job: Job, time: float | None, held: bool | None, user: 
     if time is not None:
         # A job that is under way is warned at once. One that is only starting would have no handler yet.
         signal = None if job.lease else job.spec.demand.signal
-        admission.check_limits(
-            table, replace(job.spec, demand=replace(job.spec.demand, time=time, grace=None, signal=signal))
-        )
+        spec = replace(job.spec, demand=replace(job.spec.demand, time=time, grace=None, signal=signal))
+        admission.check_limits(table, spec)
+        if not admin:
+            admission.check_time(table, spec)
     records: list[Record] = []
     for each in (job, *table.state.tasks.get(job.id, {}).values()):
         if each.lease and time is not None and (ran := now.uptime - each.lease.begun) >= time:
@@ -34,8 +49,10 @@ def update(table: Table, job: Job, time: float | None, held: bool | None, user: 
                 f"{what}: {'it' if each is job else 'a task'} has run for {format_time(ran)} already",
                 "--time is the whole limit, counted from the start; use `gpuctl cancel` to end it now",
             )
-        if not each.outcome and (time is not None or not each.lease):
-            records.append(Updated(now.wall, each.id, user, time, None if each.lease else held))
+        own = replace(change, held=None) if each.lease else change
+        if not each.outcome and own != Change():
+            site = own.priority if admin else None
+            records.append(Updated(now.wall, each.id, user, own.time, own.held, own.priority, site, own.keep))
     return records
 
 

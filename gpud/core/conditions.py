@@ -1,4 +1,4 @@
-"""What state a GPU is in, and why. Only a `free` one is ever granted."""
+"""What state a GPU is in, and why. Only a `free` one is ever granted whole."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +7,7 @@ from gpuctl.units import MIB, format_size
 from gpud.core.model import Gpu, Sample, Tenant
 from gpud.core.table import Table
 
-GpuState = Literal["free", "leased", "busy", "stuck", "drained", "faulty"]
+GpuState = Literal["free", "leased", "shared", "busy", "stuck", "drained", "faulty"]
 
 # How far memory may stay above its level at the grant, once a job has left. The driver's own use drifts.
 LEFTOVER_SLACK = 512 * MIB
@@ -42,6 +42,14 @@ def computing(table: Table, uuid: str) -> list[Tenant]:
     return [tenant for tenant in table.tenants(uuid) if tenant.compute]
 
 
+def memory_by_job(table: Table, uuid: str) -> dict[int, int]:
+    used: dict[int, int] = {}
+    for tenant in table.tenants(uuid):
+        if tenant.memory and (job := table.job_of(tenant, uuid)):
+            used[job.id] = used.get(job.id, 0) + tenant.memory
+    return used
+
+
 def awaits_reading(table: Table, uuid: str) -> bool:
     """Whether a job has left this GPU since the last reading began."""
     vacancy = table.state.vacancies.get(uuid)
@@ -53,6 +61,8 @@ def leftover(table: Table, uuid: str) -> str | None:
     vacancy, sample = table.state.vacancies[uuid], table.samples.get(uuid)
     if sample is None or sample.fault or awaits_reading(table, uuid):
         return f"not read since job {vacancy.job} left"
+    if vacancy.shared:
+        return None  # whatever is still there makes it busy, and counts against its room
     if tenants := computing(table, uuid):
         return f"{describe(tenants)}, still there after job {vacancy.job}"
     memory = unexplained_memory(sample)
@@ -64,7 +74,7 @@ def leftover(table: Table, uuid: str) -> str | None:
 def unleased(table: Table, gpu: Gpu) -> Condition:
     """The condition of `gpu`, leaving aside leases and offers."""
     drained = table.state.drain_of(gpu.uuid)
-    if fault := table.state.faults.get(gpu.uuid):
+    if fault := table.state.faults.get(gpu.parent or gpu.uuid):
         return Condition("faulty", fault)
     if table.problem:
         return Condition("drained", drained) if drained else Condition("faulty", table.problem)
@@ -76,7 +86,7 @@ def unleased(table: Table, gpu: Gpu) -> Condition:
     if drained:
         return Condition("drained", drained)
     if sample.mig:
-        return Condition("drained", "MIG is on, and gpud leases only whole GPUs")
+        return Condition("drained", "MIG is on, so only its slices are leased")
     if gpu.uuid in table.state.vacancies and (why := leftover(table, gpu.uuid)):
         return Condition("stuck", why)
     if tenants := computing(table, gpu.uuid):
@@ -91,10 +101,8 @@ def unleased(table: Table, gpu: Gpu) -> Condition:
 
 def condition(table: Table, gpu: Gpu) -> Condition:
     beneath = unleased(table, gpu)
-    if gpu.uuid in table.state.owners:
-        if beneath.state == "faulty" and beneath.reason != table.problem:
-            return beneath
-        return Condition("leased", f"drained {beneath.reason}" if table.state.drain_of(gpu.uuid) else None)
-    if table.offered(gpu.uuid):
-        return Condition("leased", "starting")
-    return beneath
+    if not (jobs := table.claimants(gpu.uuid)) or (beneath.state == "faulty" and beneath.reason != table.problem):
+        return beneath
+    drain = table.state.drain_of(gpu.uuid)
+    reason = f"drained {drain}" if drain else None if jobs[0].lease else "starting"
+    return Condition("shared" if jobs[0].spec.demand.share else "leased", reason)

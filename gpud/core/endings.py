@@ -16,6 +16,7 @@ from gpud.core.table import Table
 
 GAVE_UP = "--max-wait ran out"
 RESTARTED = "the machine was restarted"
+_PREEMPTED = "it is preemptible, and made way for "
 
 
 def _ending(job: Job, outcome: Outcome, reason: str, now: Now) -> list[Record]:
@@ -31,7 +32,7 @@ def _ended(table: Table, job: Job, outcome: Outcome, reason: str, now: Now) -> l
         outcome, reason = job.outcome, job.reason
     retry = outcome == "failed" and _has_retries(table, job)
     restart = reason == RESTARTED and job.spec.batch and job.spec.batch.restart and table.policy.restart_after_reboot
-    if job.lease and (retry or restart):
+    if job.lease and (retry or restart or (job.spec.batch and reason.startswith(_PREEMPTED))):
         return [Requeued(now.wall, job.id, reason, retry, table.usage_of(job))]
     return [Ended(now.wall, job.id, outcome, reason, table.usage_of(job))]
 
@@ -91,7 +92,11 @@ def cancel(table: Table, job: Job, reason: str, now: Now, *, force: bool = False
         running = [task for task in table.state.tasks[job.id].values() if task.lease]
         ends = [record for task in running for record in cancel(table, task, reason, now, force=force)]
         return cancel_waiting(table, job, reason, now) + ends
-    if job.reason == RESTARTED or (job.outcome == "failed" and _has_retries(table, job)):
+    if (
+        job.reason == RESTARTED
+        or (job.reason or "").startswith(_PREEMPTED)
+        or (job.outcome == "failed" and _has_retries(table, job))
+    ):
         # Its leftovers are being ended, and it must not be tried again after that.
         return [Ending(now.wall, job.id, "cancelled", reason, now.uptime if force else job.kill_at or 0)]
     if job.state == "queued" or (force and not job.spec.is_contained):
@@ -99,6 +104,10 @@ def cancel(table: Table, job: Job, reason: str, now: Now, *, force: bool = False
     if force:
         return [Ending(now.wall, job.id, job.outcome or "cancelled", job.reason or reason, now.uptime)]
     return _ending(job, "cancelled", reason, now)
+
+
+def preempt(job: Job, waiter: Job, now: Now) -> list[Record]:
+    return _ending(job, "cancelled", _PREEMPTED + waiter.label, now)
 
 
 def time_up(table: Table, job: Job, now: Now) -> list[Record]:

@@ -50,7 +50,7 @@ def drain(table: Table, names: tuple[str, ...], everything: bool, off: bool, why
     for name in names:
         found = [gpu.uuid for gpu in gpus if is_named(gpu, name)]
         if len(found) != 1:
-            here = commas(gpu.index for gpu in gpus) or "none"
+            here = commas(gpu.label for gpu in gpus) or "none"
             raise Refusal(f"cannot find GPU {name[:80]!r}: the GPUs here are {here}", "see `gpuctl ls`")
         uuids += found
     chosen = tuple(dict.fromkeys(uuids))

@@ -1,8 +1,11 @@
 """Adds up what running jobs really use. It reaches the journal now and then, and when a job ends."""
 
+from collections import deque
+
+from gpud.core.conditions import memory_by_job
 from gpud.core.model import Job, Now, Usage
 from gpud.core.records import Measured, Record
-from gpud.core.table import Table
+from gpud.core.table import MAX_WINDOW, Table
 
 # Over a longer silence of the driver, use is unknown. Energy is a counter, and is known regardless.
 MAX_GAP = 300.0
@@ -19,20 +22,32 @@ def take_in(table: Table, now: Now) -> None:
     for uuid, sample in table.samples.items():
         then, energy = table.metered.get(uuid, (now.uptime, None))
         table.metered[uuid] = now.uptime, sample.energy
-        if (job := table.state.owners.get(uuid)) is None or job.lease is None:
+        _add_to_trend(table, uuid, now)
+        if not (holders := table.state.holders(uuid)):
             continue
-        for tenant in table.tenants(uuid):
-            if tenant.memory is not None and table.job_of(tenant, uuid) is job:
-                memory[job.id] = memory.get(job.id, 0) + tenant.memory
-        if (seconds := now.uptime - max(then, job.lease.begun)) <= 0:
-            continue
-        if sample.utilization is not None and seconds <= MAX_GAP:
-            add(table, job, Usage(observed=seconds, busy=seconds * sample.utilization / 100))
-        # The counter starts again when the driver is loaded.
-        if energy is not None and sample.energy is not None and sample.energy >= energy:
-            add(table, job, Usage(energy=(sample.energy - energy) * seconds / (now.uptime - then)))
+        measured = memory_by_job(table, uuid)
+        for job in holders:
+            assert job.lease
+            memory[job.id] = memory.get(job.id, 0) + measured.get(job.id, 0)
+            if (seconds := now.uptime - max(then, job.lease.begun)) <= 0:
+                continue
+            # The driver does not say whose the use is, so sharers get equal parts.
+            part = seconds / len(holders)
+            if sample.utilization is not None and seconds <= MAX_GAP:
+                add(table, job, Usage(observed=seconds, busy=part * sample.utilization / 100))
+            # The counter starts again when the driver is loaded.
+            if energy is not None and sample.energy is not None and sample.energy >= energy:
+                add(table, job, Usage(energy=(sample.energy - energy) * part / (now.uptime - then)))
     for id, used in memory.items():
         add(table, table.state.jobs[id], Usage(peak_gpu_memory=used))
+
+
+def _add_to_trend(table: Table, uuid: str, now: Now) -> None:
+    sample, trend = table.samples[uuid], table.trends.setdefault(uuid, deque())
+    if not trend or trend[-1][1:] != (sample.utilization, sample.memory_used):
+        trend.append((now.uptime, sample.utilization, sample.memory_used))
+    while len(trend) > 1 and trend[1][0] <= now.uptime - MAX_WINDOW:
+        trend.popleft()
 
 
 def checkpoint(table: Table, now: Now) -> list[Record]:

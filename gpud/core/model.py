@@ -3,7 +3,7 @@
 These classes are also the stored format. A new field needs a default, so that older state still loads.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 Kind = Literal["run", "shell", "request", "adopt", "submit"]
@@ -37,6 +37,20 @@ class Gpu:
     memory_total: int | None = None
     simulated: bool = False
     minor: int | None = None  # /dev/nvidiaN follows the minor number, which need not be the index
+    links: tuple[int, ...] = ()  # how close it is to the GPU of each index; see placement.py
+    numa: int | None = None
+    # A MIG slice has its parent's index and minor.
+    parent: str | None = None
+    slice: int | None = None
+    profile: str | None = None
+
+    @property
+    def label(self) -> str:
+        return str(self.index) if self.slice is None else f"{self.index}:{self.slice}"
+
+    def sliced(self, uuid: str, number: int, profile: str, memory: int | None) -> "Gpu":
+        name = f"{self.name} MIG {profile}"
+        return replace(self, uuid=uuid, name=name, memory_total=memory, parent=self.uuid, slice=number, profile=profile)
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +93,12 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
+class Need:
+    name: str
+    count: int = 1
+
+
+@dataclass(frozen=True, slots=True)
 class Demand:
     gpus: int = 1
     gpu_ids: tuple[str, ...] = ()  # indices or UUIDs as asked for; whole UUIDs once admitted
@@ -88,6 +108,21 @@ class Demand:
     grace: float | None = None
     signal: int | None = None  # a warning, sent `signal_before` seconds ahead of the time limit
     signal_before: float = 0
+    gpus_max: int | None = None
+    share: bool = False
+    max_util: int | None = None
+    window: float | None = None
+    cpus: int | None = None
+    ram: int | None = None
+    res: tuple[Need, ...] = ()
+    priority: int = 0
+    preemptible: bool = False
+
+    @property
+    def needs(self) -> dict[str, int]:
+        """Its host resources. No admin's name can begin with a dash."""
+        named = {need.name: need.count for need in self.res if need.count}
+        return {name: amount for name, amount in (("--cpus", self.cpus), ("--ram", self.ram)) if amount} | named
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +176,8 @@ class Spec:
     channels: tuple[Channel, ...] = ()
     launch: str | None = None  # the name under which its owner's identity and environment are stored
     stored: int = 0  # their size, and its command's
+    groups: tuple[str, ...] = ()  # those of its owner's that had limits of their own
+    site_priority: int = 0  # a --priority that an admin gave
 
     @property
     def is_contained(self) -> bool:
@@ -168,6 +205,7 @@ class Lease:
     cgroup: str | None = None
     fenced: bool = False  # whether a device filter hides the other GPUs from it
     begun: float = 0  # uptime
+    enforced: tuple[str, ...] = ()  # the host resources that its cgroup holds it to
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,6 +277,8 @@ class Job:
     progress: Progress | None = None
     stints: tuple[Stint, ...] = ()  # those that are over
     usage: Usage = Usage()
+    overtaken: float | None = None  # since when; see plan.py
+    keep_until: float | None = None  # it is not reclaimed as idle before then
 
     @property
     def sweep(self) -> Sweep | None:
@@ -286,6 +326,18 @@ class Vacancy:
     job: int
     baseline: int | None
     after: int  # only a reading begun after this event counts
+    shared: bool = False  # others may rightly be there
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What fairness remembers of a user."""
+
+    used: float = 0  # GPU-seconds, faded up to `at`
+    at: float = 0
+    lengths: float = 0  # these two give the usual length of their jobs
+    runs: float = 0
+    served: dict[str, float] = field(default_factory=dict)  # when a job last started, by its number of GPUs
 
 
 @dataclass(frozen=True, slots=True)

@@ -23,6 +23,7 @@ def observe(table: Table, reading: Reading, begun_before_event: int, now: Now) -
     table.problem, table.read_after = reading.problem, begun_before_event
     table.samples = {}
     if reading.problem:
+        table.trends.clear()
         return records
 
     table.samples = {s.gpu.uuid: s for s in _identified(table, reading.samples) if s.gpu}
@@ -38,7 +39,7 @@ def observe(table: Table, reading: Reading, begun_before_event: int, now: Now) -
 def _identified(table: Table, samples: tuple[Sample, ...]) -> list[Sample]:
     """A lost GPU may not even give its UUID. It is then the one remembered at that index."""
     answering = {sample.gpu.uuid for sample in samples if sample.gpu}
-    silent = {gpu.index: gpu for gpu in table.known() if gpu.uuid not in answering}
+    silent = {gpu.index: gpu for gpu in table.known() if gpu.uuid not in answering and not gpu.parent}
     identified = []
     for sample in samples:
         gpu = sample.gpu or silent.get(sample.index)
@@ -51,7 +52,7 @@ def _inventory(table: Table) -> dict[str, Gpu]:
     gpus = {uuid: sample.gpu for uuid, sample in table.samples.items() if sample.gpu}
     taken = {gpu.index for gpu in gpus.values()}
     for uuid, gpu in table.state.gpus.items():
-        missed = uuid in table.state.owners or (uuid in table.seen and gpu.index not in taken)
+        missed = table.claimants(uuid) or (uuid in table.seen and gpu.index not in taken)
         if uuid not in gpus and missed:
             gpus[uuid] = gpu
     return gpus
@@ -73,15 +74,15 @@ def news(table: Table, now: Now) -> list[Record]:
         if current.state not in ("busy", "stuck", "faulty"):
             table.troubles.pop(gpu.uuid, None)
             if due is None:
-                text = f"GPU {gpu.index} is no longer {state}"
+                text = f"GPU {gpu.label} is no longer {state}"
                 records.append(Noted(now.wall, "recovered", text, gpus=(gpu.index,)))
             continue
         if current.state != state:
             due = now.uptime + (STUCK_AFTER if current.state == "stuck" else 0)
         if due is not None and due <= now.uptime:
-            text = f"GPU {gpu.index} is {current.state}: {current.reason}"
-            owner = table.state.owners.get(gpu.uuid)
-            records.append(Noted(now.wall, current.state, text, gpus=(gpu.index,), tell=(owner.id,) if owner else ()))
+            text = f"GPU {gpu.label} is {current.state}: {current.reason}"
+            tell = tuple(job.id for job in table.state.holders(gpu.uuid))
+            records.append(Noted(now.wall, current.state, text, gpus=(gpu.index,), tell=tell))
             due = None
         table.troubles[gpu.uuid] = (current.state, due)
     return records

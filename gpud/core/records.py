@@ -52,11 +52,28 @@ class Updated:
     user: str
     time: float | None = None
     held: bool | None = None
+    priority: int | None = None
+    site_priority: int | None = None
+    keep: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Overtaken:
+    at: float
+    job: int
+
+
+@dataclass(frozen=True, slots=True)
+class Protected:
+    """From now on, what this job needs is kept for it."""
+
+    at: float
+    job: int
 
 
 @dataclass(frozen=True, slots=True)
 class Started:
-    """`uid` and `key` repeat the job's, so that a repair can keep the lease even if its Queued is lost."""
+    """`uid`, `key` and `share` repeat the job's, so that a repair can keep the lease even if its Queued is lost."""
 
     at: float
     job: int
@@ -64,6 +81,7 @@ class Started:
     uid: int
     key: str
     command: tuple[bytes, ...] | None = None  # for a line of a --file, which only the runner reads
+    share: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -202,7 +220,20 @@ class Repaired:
     next_job: int
 
 
-JobRecord = Updated | Started | Warned | Measured | Joined | Exited | Ending | Released | Ended | Requeued
+JobRecord = (
+    Updated
+    | Overtaken
+    | Protected
+    | Started
+    | Warned
+    | Measured
+    | Joined
+    | Exited
+    | Ending
+    | Released
+    | Ended
+    | Requeued
+)
 GpuRecord = Inventory | Cleared | Faulted | Drained | Restored
 Record = Booted | Queued | Split | JobRecord | GpuRecord | Posted | Noted | Repaired
 

@@ -3,7 +3,7 @@
     queued -> running -> ending -> done | failed | cancelled | timeout | lost
 
 A job may skip `running` and `ending`. Only a submitted job goes back, to `queued`, for another attempt. A sweep
-is `queued` until it ends. A GPU is in at most one live lease. When it leaves
+is `queued` until it ends. A GPU is in one exclusive lease, or in shared ones. When it leaves
 a lease it becomes a vacancy, and stays one until a reading clears it.
 """
 
@@ -11,8 +11,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 
 from gpuctl.units import commas, count, format_time
-from gpud.core import sweeps
-from gpud.core.model import Event, Gpu, Hold, Job, Letter, Occasion, Progress, Spec, Stint, Vacancy
+from gpud.core import fairness, sweeps
+from gpud.core.model import Event, Gpu, Hold, Job, Letter, Occasion, Progress, Share, Spec, Stint, Vacancy
 from gpud.core.queue import Queue
 from gpud.core.records import (
     Booted,
@@ -28,7 +28,9 @@ from gpud.core.records import (
     Joined,
     Measured,
     Noted,
+    Overtaken,
     Posted,
+    Protected,
     Queued,
     Record,
     Released,
@@ -43,6 +45,8 @@ from gpud.core.records import (
 
 _APPLIES_TO = {
     Updated: ("queued", "running"),
+    Overtaken: ("queued",),
+    Protected: ("queued",),
     Started: ("queued",),
     Warned: ("running",),
     Measured: ("running", "ending"),
@@ -80,6 +84,8 @@ class Snapshot:
     let_go: bool = False
     letters: tuple[Letter, ...] = ()
     last_at: float = 0
+    shares: dict[str, Share] = field(default_factory=dict)
+    protected: int = 0
 
 
 def load_of(job: Job) -> dict[str, int]:
@@ -113,13 +119,16 @@ class State:
         self.let_go = snapshot.let_go
         self.letters = dict.fromkeys(snapshot.letters)
         self.last_at = snapshot.last_at  # the time of the last record
+        self.shares = dict(snapshot.shares)  # by uid
+        self.protected = snapshot.protected
         self.events: list[Event] = []
         self.jobs: dict[int, Job] = {}
         # Indexes into `jobs`. Each live job is in one of the first three.
         self.queue = Queue()
         self.parked: dict[int, Job] = {}  # held, waiting for other jobs, or a sweep
         self.running: dict[int, Job] = {}
-        self.owners = {hold.uuid: job for job in snapshot.jobs for hold in job.holds}
+        self.owners: dict[str, Job] = {}  # by UUID, of exclusive leases
+        self.sharers: dict[str, list[Job]] = {}
         self.by_key: dict[tuple[int, str], Job] = {}
         self.tasks: dict[int, dict[int, Job]] = {}  # the live ones, of each live sweep
         self.dependants: defaultdict[int, list[Job]] = defaultdict(list)
@@ -128,6 +137,7 @@ class State:
         self.loads: defaultdict[int, Counter[str]] = defaultdict(Counter)  # by uid
         for job in snapshot.jobs:
             self._add(job)
+            self._occupy(job)
 
     def snapshot(self) -> Snapshot:
         return Snapshot(
@@ -144,10 +154,21 @@ class State:
             self.let_go,
             tuple(self.letters),
             self.last_at,
+            dict(self.shares),
+            self.protected,
         )
 
+    def holders(self, uuid: str) -> list[Job]:
+        return [self.owners[uuid]] if uuid in self.owners else self.sharers.get(uuid, [])
+
+    def in_the_way(self, uuid: str, share: bool) -> list[Job]:
+        return [job for job in self.holders(uuid) if not (share and job.spec.demand.share)]
+
     def drain_of(self, uuid: str) -> str | None:
-        return self.drains.get(uuid) or (None if uuid in self.exempt else self.machine_drain)
+        """A MIG slice is drained with its GPU."""
+        whole = (uuid in self.gpus and self.gpus[uuid].parent) or uuid
+        machine = None if whole in self.exempt else self.machine_drain
+        return self.drains.get(uuid) or self.drains.get(whole) or machine
 
     def forget_past(self) -> None:
         """Drop what a snapshot leaves out."""
@@ -170,8 +191,8 @@ class State:
             raise IllegalRecord(f"{type(record).__name__} for job {record.job}, which is {now} ({story})")
         if isinstance(record, Started):
             for hold in record.lease.holds:
-                if hold.uuid in self.owners:
-                    raise IllegalRecord(f"GPU {hold.index} is held by job {self.owners[hold.uuid].id}")
+                for other in self.in_the_way(hold.uuid, job.spec.demand.share):
+                    raise IllegalRecord(f"GPU {hold.index} is held by job {other.id}")
 
     def apply(self, record: Record) -> None:
         self.check(record)
@@ -286,6 +307,11 @@ class State:
         match record:
             case Updated():
                 self._update(job, record)
+            case Overtaken():
+                job.overtaken = record.at
+            case Protected():
+                self.protected = job.id
+                self._tell(job, record.at, "protected", "what comes free is now kept for it")
             case Warned():
                 job.warned = True
                 self._tell(job, record.at, "warned", "warned of its time limit")
@@ -300,9 +326,12 @@ class State:
                 if (sweep := self.jobs.get(job.parent or 0)) and sweep.started is None:
                     sweep.started = record.at
                     self._write(sweep, "start")
+                self._occupy(job)
                 for hold in job.holds:
-                    self.owners[hold.uuid] = job
                     self.vacancies.pop(hold.uuid, None)
+                uid, job.overtaken = str(job.spec.uid), None
+                self.shares[uid] = fairness.served(self.shares.get(uid, Share()), job.spec.demand.gpus, record.at)
+                self.protected = 0 if self.protected == job.id else self.protected
                 where = f"on GPU {commas(job.indices)}" if job.holds else "with no GPU"
                 self._tell(
                     job, record.at, "started", f"started {where}" + f", attempt {job.attempt}" * (job.attempt > 1)
@@ -345,6 +374,13 @@ class State:
         if record.held is not None:
             job.held = record.held
             changes.append("held" if job.held else "let go")
+        if record.priority is not None:
+            demand = replace(job.spec.demand, priority=record.priority)
+            job.spec = replace(job.spec, demand=demand, site_priority=record.site_priority or 0)
+            changes.append(f"priority set to {record.priority}")
+        if record.keep is not None:
+            job.keep_until = record.at + record.keep
+            changes.append(f"kept from reclaim for {format_time(record.keep)}")
         self._tell(job, record.at, "updated", f"{' and '.join(changes)} by {record.user}")
 
     def _pass_on_end(self, job: Job) -> None:
@@ -362,12 +398,25 @@ class State:
         if occasion in job.spec.notify and not job.parent:
             self.letters |= dict.fromkeys(Letter(job.id, occasion, channel) for channel in job.spec.channels)
 
+    def _occupy(self, job: Job) -> None:
+        for hold in job.holds:
+            if job.spec.demand.share:
+                self.sharers[hold.uuid] = [*self.holders(hold.uuid), job]
+            else:
+                self.owners[hold.uuid] = job
+
     def _vacate(self, job: Job, holds: list[Hold], at: float) -> None:
         if job.lease:
             job.stints += (Stint(job.open_since, at, tuple(job.indices)),)
+        if job.holds:
+            uid = str(job.spec.uid)
+            self.shares[uid] = fairness.charged(self.shares.get(uid, Share()), job.stints[-1])
         for hold in holds:
-            del self.owners[hold.uuid]
-            self.vacancies[hold.uuid] = Vacancy(job.id, hold.baseline, after=self.next_event)
+            if others := [other for other in self.holders(hold.uuid) if other is not job]:
+                self.sharers[hold.uuid] = others
+            else:
+                (self.sharers if job.spec.demand.share else self.owners).pop(hold.uuid)
+            self.vacancies[hold.uuid] = Vacancy(job.id, hold.baseline, self.next_event, job.spec.demand.share)
 
     def _tell(self, job: Job, at: float, kind: str, text: str) -> None:
         self._log(at, kind, text, job.id, job.spec.user, tuple(job.indices))

@@ -1,20 +1,23 @@
 """The allocation table: the durable state, and beside it what a restart may forget."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
-from gpud.core.model import Gpu, Job, Process, Sample, Tenant, Usage
+from gpud.core.model import Gpu, Job, Now, Process, Sample, Tenant, Usage
+from gpud.core.policy import Policy
 from gpud.core.state import State
 
+MAX_WINDOW = 3600.0
 
-@dataclass(frozen=True)
-class Policy:
-    """The settings that bear on decisions."""
 
-    gpus: tuple[str, ...] | None = None  # indices or UUIDs to manage; None for all
-    grace: float = 30
-    max_grace: float = 600
-    fatal_xids: tuple[int, ...] | None = None  # None for the usual ones
-    restart_after_reboot: bool = True
+@dataclass
+class Watch:
+    """See conduct.py. Times are uptime."""
+
+    active: float
+    told_idle: bool = False
+    reclaim_at: float | None = None
+    overran: float | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,9 @@ class Table:
     seen: set[str] = field(default_factory=set)  # the GPUs that any reading has listed
     usage: dict[int, Usage] = field(default_factory=dict)  # of running jobs, newer than their own
     metered: dict[str, tuple[float, float | None]] = field(default_factory=dict)  # when, and the energy then
+    # When the use and memory of each GPU changed, and to what.
+    trends: dict[str, deque[tuple[float, int | None, int | None]]] = field(default_factory=dict)
+    watches: dict[int, Watch] = field(default_factory=dict)
     troubles: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # see readings.py
     trespassers: set[tuple[str, Process]] = field(default_factory=set)  # those already reported
 
@@ -57,13 +63,30 @@ class Table:
     def managed(self) -> list[Gpu]:
         """The GPUs that may be granted, by index."""
         names = self.policy.gpus
-        return [gpu for gpu in self.known() if names is None or any(is_named(gpu, name) for name in names)]
+        if names is None:
+            return self.known()
+        chosen = {gpu.uuid for gpu in self.known() if any(is_named(gpu, name) for name in names)}
+        return [gpu for gpu in self.known() if gpu.uuid in chosen or gpu.parent in chosen]
 
     def known(self) -> list[Gpu]:
-        return sorted(self.state.gpus.values(), key=lambda gpu: gpu.index)
+        return sorted(self.state.gpus.values(), key=lambda gpu: (gpu.index, -1 if gpu.slice is None else gpu.slice))
 
-    def offered(self, uuid: str) -> Job | None:
-        return next((self.state.jobs[id] for id, offer in self.offers.items() if uuid in offer.uuids), None)
+    def offered(self, uuid: str) -> list[Job]:
+        return [self.state.jobs[id] for id, offer in self.offers.items() if uuid in offer.uuids]
+
+    def claimants(self, uuid: str) -> list[Job]:
+        return self.state.holders(uuid) + self.offered(uuid)
+
+    def averages(self, uuid: str, window: float, now: Now) -> tuple[float | None, float | None] | None:
+        """Of use and memory. None until the GPU has been watched for so long."""
+        sums: list[float | None] = [0, 0]
+        until, since = now.uptime, now.uptime - window
+        for at, *figures in reversed(self.trends.get(uuid, ())):
+            part = (until - max(at, since)) / window if window else 1
+            sums = [None if s is None or f is None else s + part * f for s, f in zip(sums, figures, strict=True)]
+            if (until := at) <= since:
+                return sums[0], sums[1]
+        return None
 
     def tenants(self, uuid: str) -> tuple[Tenant, ...]:
         sample = self.samples.get(uuid)
@@ -80,13 +103,10 @@ class Table:
     def job_of(self, tenant: Tenant, uuid: str) -> Job | None:
         """The job that a process on this GPU belongs to. A script may hold several leases."""
         jobs = self.enclosing(tenant.lineage, tenant.cgroup)
-        owner = self.state.owners.get(uuid)
-        if any(job is owner for job in jobs):
-            return owner
+        holders = self.state.holders(uuid)
         # A script's processes are its own affair, and one started with nohup has no ancestor in it.
-        if owner and not owner.spec.is_contained and tenant.uid == owner.spec.uid and not jobs:
-            return owner
-        return next(iter(jobs), None)
+        scripts = [job for job in holders if not job.spec.is_contained and tenant.uid == job.spec.uid]
+        return next(iter([job for job in jobs if any(job is holder for holder in holders)] or jobs or scripts), None)
 
     def usage_of(self, job: Job) -> Usage:
         return self.usage.get(job.id, job.usage)
@@ -95,10 +115,11 @@ class Table:
         """Drop what was kept for a job that has started or ended."""
         self.offers.pop(job, None)
         self.usage.pop(job, None)
+        self.watches.pop(job, None)
         self.absent.discard(job)
 
 
 def is_named(gpu: Gpu, name: str) -> bool:
     """Whether `name` is this GPU's index, its UUID, or the start of its UUID, as CUDA allows."""
     name = name.lower()
-    return name == str(gpu.index) or (name.startswith("gpu-") and gpu.uuid.lower().startswith(name))
+    return name == gpu.label or (name.startswith(("gpu-", "mig-")) and gpu.uuid.lower().startswith(name))

@@ -12,10 +12,13 @@ def news(table: Table, now: Now) -> list[Record]:
     present = set()
     for gpu in table.managed():
         owner = table.state.owners.get(gpu.uuid)
-        for tenant in computing(table, gpu.uuid):
+        split = gpu.uuid in table.samples and table.samples[gpu.uuid].mig  # it lists its slices' processes too
+        for tenant in () if split else computing(table, gpu.uuid):
             own = table.job_of(tenant, gpu.uuid)
+            if own is owner or any(own is job for job in table.state.holders(gpu.uuid)):
+                continue
             # A process that cannot be found has just exited, and may well have been the owner's.
-            if own is owner or not tenant.lineage or (owner and owner.state == "ending"):
+            if not tenant.lineage or (owner and owner.state == "ending"):
                 continue
             present.add(key := (gpu.uuid, tenant.lineage[0]))
             if key in table.trespassers:

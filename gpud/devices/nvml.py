@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import pynvml
 
 from gpud.core.model import Gpu, Reading, Sample, Tenant
+from gpud.devices import topology
 
 T = TypeVar("T")
 
@@ -128,6 +129,7 @@ class Nvml:
     def __init__(self) -> None:
         self._layouts: dict[str, type[_ProcessV1]] = {}
         self._xids = _Xids()
+        self._topology: dict[int, dict[str, Any]] = {}
 
     def _start(self) -> None:
         pynvml.nvmlInit()
@@ -140,9 +142,12 @@ class Nvml:
         try:
             if not self._layouts:
                 self._start()
-            samples = [self._sample(index) for index in range(pynvml.nvmlDeviceGetCount())]
+            if len(self._topology) != (count := pynvml.nvmlDeviceGetCount()):
+                self._topology = {index: {} for index in range(count)} | topology.read(count)
+            samples = [self._sample(index) for index in range(count)]
             xids = self._xids.collect()
-            return Reading(tuple(replace(sample, xids=tuple(xids.get(sample.index, ()))) for sample in samples))
+            samples = [replace(sample, xids=tuple(xids.get(sample.index, ()))) for sample in samples]
+            return Reading((*samples, *(piece for sample in samples if sample.mig for piece in self._slices(sample))))
         except pynvml.NVMLError as error:
             return Reading(problem=_DRIVER_PROBLEMS.get(error.value) or f"NVML failed: {_words(error)}")
 
@@ -160,7 +165,7 @@ class Nvml:
             self._xids.watch(index, handle)
             return Sample(
                 index,
-                Gpu(pynvml.nvmlDeviceGetUUID(handle), index, name, total, minor=minor),
+                Gpu(pynvml.nvmlDeviceGetUUID(handle), index, name, total, minor=minor, **self._topology[index]),
                 memory_used=used,
                 utilization=rates.gpu if rates else None,
                 tenants=tenants,
@@ -174,6 +179,21 @@ class Nvml:
             if error.value in _DRIVER_PROBLEMS:
                 raise
             return Sample(index, None, fault=_GPU_FAULTS.get(error.value) or f"cannot read it: {_words(error)}")
+
+    def _slices(self, whole: Sample) -> list[Sample]:
+        """Their handles go stale when an admin changes the layout, so they are looked up each time."""
+        assert whole.gpu
+        parent = pynvml.nvmlDeviceGetHandleByIndex(whole.index)
+        slices = []
+        for number in range(_extra(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
+            with suppress(pynvml.NVMLError):  # an empty slot, or one that has just gone
+                handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, number)
+                tenants, (total, used) = self._tenants(handle), self._memory(handle)
+                _, named, profile = (_extra(pynvml.nvmlDeviceGetName, handle) or "").rpartition("MIG ")
+                uuid = pynvml.nvmlDeviceGetUUID(handle)
+                gpu = whole.gpu.sliced(uuid, number, profile if named else "slice", total)
+                slices.append(Sample(whole.index, gpu, used, tenants=tenants, fault=whole.fault))
+        return slices
 
     def _memory(self, handle: Any) -> tuple[int | None, int | None]:
         # Version 1 counts the driver's reserve, up to a gigabyte, as used. Version 2 leaves it out.

@@ -1,6 +1,7 @@
 """A simulated machine: a number of GPUs, a ready-made machine, or a file. See docs/simulation.md."""
 
 import functools
+import re
 import uuid
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 from gpuctl.units import GIB, is_whole
 from gpuctl.wire import Refusal
 from gpud.core.model import Gpu, Reading, Sample, Tenant
-from gpud.tomlfile import Reader, Section, boolean, read_toml, size, text, whole
+from gpud.core.placement import NVLINK, PCIE
+from gpud.tomlfile import Reader, Section, boolean, listed, read_toml, size, text, whole
 
 MAX_GPUS = 256
 _MACHINES = Path(__file__).with_name("machines")
@@ -16,6 +18,20 @@ _MACHINES = Path(__file__).with_name("machines")
 
 def _or_unknown(reader: Reader) -> Reader:
     return lambda value: None if str(value).lower() == "unknown" else reader(value)
+
+
+def _profile(value: object) -> tuple[str, int]:
+    if not (found := re.fullmatch(r"\d+g\.(\d+)gb", text(value).lower())):
+        raise Refusal(f"{value!r} is no MIG profile", 'write one such as "1g.10gb"')
+    return found[0], int(found[1]) * GIB
+
+
+def _link(value: object) -> tuple[list[int], int]:
+    """ "0-2 NV4": the GPUs that are all joined so, and how close that is."""
+    found = re.fullmatch(rf"(\d+(?:-\d+)+) +(?:NV(\d+)|({'|'.join(PCIE)}))", text(value).upper())
+    if not found:
+        raise Refusal(f"cannot read {value!r} as a link", 'write one such as "0-2 NV4" or "0-1-2-3 PXB"')
+    return list(map(int, found[1].split("-"))), NVLINK * int(found[2]) if found[2] else PCIE[found[3]]
 
 
 _GPU_KEYS: dict[str, Reader] = {
@@ -28,6 +44,8 @@ _GPU_KEYS: dict[str, Reader] = {
     "utilization": _or_unknown(whole),
     "mig": boolean,
     "fault": text,
+    "numa": whole,
+    "slices": listed(_profile, '["3g.40gb", "1g.10gb"]'),
 }
 _PROCESS_KEYS: dict[str, Reader] = {
     "pid": whole,
@@ -83,10 +101,11 @@ def _idle(index: int, name: str = "NVIDIA H100 80GB HBM3", memory: int | None = 
 
 def _parse(file: Path) -> Reading:
     top = read_toml(file)
-    problem = top.read({"problem": text}, nested=("gpu",)).get("problem")
+    values = top.read({"problem": text, "links": listed(_link, '["0-2 NV4"]')}, nested=("gpu",))
+    problem, links = values.get("problem"), values.get("links", ())
     samples: list[Sample] = []
     for section in top.sections("gpu"):
-        samples += _gpus(section, first=len(samples))
+        samples += _gpus(section, first=sum(not (sample.gpu and sample.gpu.parent) for sample in samples), links=links)
         if len({sample.gpu.uuid for sample in samples if sample.gpu}) < len(samples):
             raise section.mistake("uuid", "two GPUs have this UUID", "leave out uuid to have one made up")
     if not samples and not problem:
@@ -94,7 +113,7 @@ def _parse(file: Path) -> Reading:
     return Reading(problem=problem) if problem else Reading(tuple(samples))
 
 
-def _gpus(section: Section, first: int) -> list[Sample]:
+def _gpus(section: Section, first: int, links: tuple[tuple[list[int], int], ...]) -> list[Sample]:
     values = section.read(_GPU_KEYS, nested=("process",))
     if first + values.get("count", 1) > MAX_GPUS:
         raise section.mistake("count", "that is too many GPUs", f"simulate at most {MAX_GPUS}")
@@ -104,15 +123,22 @@ def _gpus(section: Section, first: int) -> list[Sample]:
     for index in range(first, first + values.get("count", 1)):
         idle = _idle(index, **{key: values[key] for key in ("name", "memory") if key in values})
         assert idle.gpu
+        own = [(ends, closeness) for ends, closeness in links if index in ends]
+        others = range(min(MAX_GPUS, max((end + 1 for ends, _ in own for end in ends), default=0)))
+        near = tuple(max((c for ends, c in own if other in ends), default=0) for other in others)
+        gpu = replace(idle.gpu, links=near, **{key: values[key] for key in ("uuid", "minor", "numa") if key in values})
+        for number, (profile, memory) in enumerate(values.get("slices", ())):
+            piece = gpu.sliced(f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, f'{gpu.uuid} {number}')}", number, profile, memory)
+            samples.append(Sample(index, piece, 0, tenants=(), fault=values.get("fault")))
         samples.append(
             Sample(
                 index,
-                replace(idle.gpu, **{key: values[key] for key in ("uuid", "minor") if key in values}),
+                gpu,
                 memory_used=None if idle.gpu.memory_total is None else used,
                 utilization=values.get("utilization", 0),
                 tenants=tenants,
                 fault=values.get("fault"),
-                mig=values.get("mig", False),
+                mig=values.get("mig", "slices" in values),
             )
         )
     return samples

@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from gpud.core.model import Process
 from gpud.host import cgroup, devfilter, procfs
@@ -18,6 +19,7 @@ from gpud.host.cgroup import Cgroup
 
 SLICE = "gpud.slice"
 SCOPE_SECONDS = 10.0
+CPU_PERIOD = 100_000  # microseconds
 NOT_MOUNTED = "cgroup v2 is not mounted"
 
 
@@ -28,6 +30,7 @@ class Placement:
     cgroup: Cgroup | None
     cgroup_problem: str | None = None
     filter_problem: str | None = None
+    enforced: tuple[str, ...] = ()
 
 
 def obstacle() -> str | None:
@@ -44,7 +47,9 @@ class Containment:
         self._anchor: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
-    def place(self, name: str, process: Process | None, minors: list[int] | None) -> Placement:
+    def place(
+        self, name: str, process: Process | None, minors: list[int] | None, needs: dict[str, int] | None = None
+    ) -> Placement:
         """Make a cgroup that may open only `minors`, if given, and move `process` in. Without one it is a trial."""
         with self._lock:
             try:
@@ -54,13 +59,14 @@ class Containment:
                 group = next(group for group in map(self.base.__truediv__, names) if group.remove())
                 group.path.mkdir()
                 filter_problem = None if minors is None else _fence(group, minors)
+                enforced = limit(group.path, needs or {})
                 if process:
                     group.add(process)
             except ProcessLookupError:
                 raise
             except OSError as error:
                 return Placement(None, f"a cgroup cannot be made in {self.base.path} ({error.strerror or error})")
-            return Placement(group, filter_problem=filter_problem)
+            return Placement(group, filter_problem=filter_problem, enforced=enforced)
 
     @property
     def keepers(self) -> Cgroup:
@@ -130,6 +136,21 @@ class Containment:
         finally:
             watchdog.cancel()
         self._anchor = anchor
+
+
+def limit(group: Path, needs: dict[str, int]) -> tuple[str, ...]:
+    """Hold a cgroup to its processors and RAM. Returns which of the two the kernel's controllers allowed."""
+    enforced = []
+    for name, controller, text in (
+        ("--cpus", "cpu", f"{needs.get('--cpus', 0) * CPU_PERIOD} {CPU_PERIOD}"),
+        ("--ram", "memory", str(needs.get("--ram"))),
+    ):
+        with suppress(OSError):
+            if name in needs and controller in (group.parent / "cgroup.controllers").read_text().split():
+                (group.parent / "cgroup.subtree_control").write_text(f"+{controller}")
+                (group / f"{controller}.max").write_text(text)
+                enforced.append(name)
+    return tuple(enforced)
 
 
 def _own_service() -> list[str]:

@@ -5,6 +5,7 @@ import asyncio
 from gpud.core.explain import STARTING, waits
 from gpud.core.model import Job
 from gpud.core.records import Ended, Ending, Noted, Record, Requeued
+from gpud.host import procfs
 from gpud.server.connection import Connection, Message
 from gpud.server.ledger import Ledger
 
@@ -17,7 +18,7 @@ class Audience:
     def __init__(self, ledger: Ledger) -> None:
         self._table = ledger.table
         self._clients: dict[int, Connection] = {}
-        self._told: dict[int, tuple[int | None, str]] = {}
+        self._told: dict[int, object] = {}
         self._undelivered: dict[int, list[str]] = {}  # for keepers that have yet to reconnect
         self._timer: asyncio.TimerHandle | None = None
         # Waiters that no reading has been begun for. Telling them to wait could be wrong.
@@ -68,7 +69,12 @@ class Audience:
     def _explain(self) -> None:
         self._timer = None
         waiting = self._clients.keys() - self._table.state.running.keys()
-        for wait in waits(self._table, waiting if self._table.paused else waiting - self.unjudged):
-            if wait.reason != STARTING and self._told.get(wait.job.id) != (wait.place, wait.reason):
-                self._told[wait.job.id] = wait.place, wait.reason
-                self.tell(wait.job, "waiting", {"job": wait.job.id, "place": wait.place, "reason": wait.reason})
+        for wait in waits(self._table, waiting if self._table.paused else waiting - self.unjudged, procfs.now()):
+            told = wait.place, wait.reason, wait.estimate and round(wait.estimate / 60)
+            if wait.reason != STARTING and self._told.get(wait.job.id) != told:
+                self._told[wait.job.id] = told
+                self.tell(
+                    wait.job,
+                    "waiting",
+                    {"job": wait.job.id, "place": wait.place, "estimate": wait.estimate, "reason": wait.reason},
+                )

@@ -59,7 +59,8 @@ async def cancel_mine(call: Call, request: requests.CancelMine) -> Message:
 async def update(call: Call, request: requests.Update) -> Message:
     parts, job = call.parts, intake.job_at(call, requests.Ref(request.job, request.task), "update")
     await _require_say(call, job, "update")
-    user = await call.user()
-    if records := changes.update(parts.table, job, request.time, request.held, user, procfs.now()):
+    user, admin = await call.user(), await call.is_admin()
+    change = changes.Change(request.time, request.held, request.priority, request.keep)
+    if records := changes.update(parts.table, job, change, user, admin, procfs.now()):
         parts.ledger.promise(*records)
     return parts.audience.standing(job)

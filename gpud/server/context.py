@@ -57,9 +57,10 @@ class Call:
         return await self.parts.accounts.name(self.uid)
 
     async def is_admin(self) -> bool:
-        if self.uid in (0, os.geteuid()):
-            return True
-        return await self.parts.accounts.group_id(self.parts.settings.admin_group) in self.connection.peer.gids
+        return self.uid in (0, os.geteuid()) or await self.is_in(self.parts.settings.admin_group)
+
+    async def is_in(self, group: str) -> bool:
+        return await self.parts.accounts.group_id(group) in self.connection.peer.gids
 
     async def require_admin(self, refused: str) -> None:
         if not await self.is_admin():

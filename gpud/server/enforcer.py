@@ -85,7 +85,9 @@ class Enforcer:
             known = [minor for minor in minors if minor is not None]
             wanted = known if self.settings.enforce != "watch" and known == minors else None
             try:
-                placement = await in_thread(partial(self._containment.place, f"job-{job.id}", lease.command, wanted))
+                placement = await in_thread(
+                    partial(self._containment.place, f"job-{job.id}", lease.command, wanted, job.spec.demand.needs)
+                )
             except ProcessLookupError:
                 raise Refusal(f"cannot start job {job.id}: its process has gone", "start it again") from None
             self._last = (
@@ -94,7 +96,7 @@ class Enforcer:
             if placement.cgroup:
                 self._cgroups.add(placement.cgroup.name)
                 fenced = wanted is not None and not placement.filter_problem
-                return replace(lease, cgroup=placement.cgroup.name, fenced=fenced)
+                return replace(lease, cgroup=placement.cgroup.name, fenced=fenced, enforced=placement.enforced)
         # Left where it is, the command would be behind a filter that was not made for it.
         if not job.spec.batch and (self._containment.base.holds(procfs.cgroup(lease.command.pid)) or self.lock_holds):
             why = placement.cgroup_problem or self._no_cgroups
@@ -151,7 +153,10 @@ class Enforcer:
         """None for every GPU, even unknown ones. A lease from before the lock may have no cgroup to escape it by."""
         state = self._table.state
         spared = {
-            uuid for uuid, job in state.owners.items() if job.lease and not job.lease.cgroup and not job.spec.batch
+            hold.uuid
+            for job in state.running.values()
+            for hold in job.holds
+            if job.lease and not job.lease.cgroup and not job.spec.batch
         }
         if not spared and (self.settings.gpus is None or not state.gpus):
             return None

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import replace
 
-from gpud.core import endings, readings, schedule, trespass
+from gpud.core import conduct, endings, readings, schedule, trespass
 from gpud.core.model import Job, Reading
 from gpud.core.records import Ended, Queued, Record, Released, Requeued, Split, Started, Updated
 from gpud.devices.prober import Prober
@@ -42,7 +42,7 @@ class Granter:
         if isinstance(record, Started | Ended | Requeued):
             self._table.forget(record.job)
             self._audience.explain_soon()
-        if isinstance(record, Updated) and record.held is not None:
+        if isinstance(record, Updated):
             if record.held:
                 self._table.offers.pop(record.job, None)
             self.wake()
@@ -111,7 +111,10 @@ class Granter:
         self._ledger.record(readings.observe(table, reading, before_event, now))
         self._ledger.record(readings.news(table, now) + trespass.news(table, now))
         schedule.expire_offers(table, now)
-        for job in schedule.make_offers(table, now):
+        self._ledger.record(conduct.review(table, now))
+        offered, records = schedule.make_offers(table, now)
+        self._ledger.record(records)
+        for job in offered:
             self._offer(job)
         self._ledger.record(endings.give_up(table, before_job, now))
         self._audience.unjudged -= newcomers

@@ -60,7 +60,9 @@ async def queue(call: Call, spec: Spec, admit: Callable[[Spec], Queued], payload
     """Unless a request with the same key got there first."""
     parts, state = call.parts, call.parts.table.state
     size = check_command((*spec.command, spec.cwd or b"", spec.batch.log if spec.batch else b""))
-    spec = replace(spec, stored=size + len(payload))
+    groups = [name for name in parts.table.policy.group_limits if await call.is_in(name)]
+    site_priority = spec.demand.priority if spec.demand.priority and await call.is_admin() else 0
+    spec = replace(spec, stored=size + len(payload), groups=tuple(groups), site_priority=site_priority)
     try:
         queued = admit(spec)
     except Refusal as refusal:

@@ -82,7 +82,7 @@ async def start(
         # That took a while, and anything may have happened to the job or its GPUs.
         again = schedule.start(table, job, holders, command, procfs.now())
         same = again and [hold.uuid for hold in again.lease.holds] == [hold.uuid for hold in lease.holds]
-        started = again and replace(again, lease=replace(again.lease, cgroup=lease.cgroup, fenced=lease.fenced))
+        started = again and replace(again, lease=replace(lease, begun=again.lease.begun, deadline=again.lease.deadline))
         started = started if same else None
     if started:
         try:

@@ -65,6 +65,8 @@ class Update:
     task: int | None = None
     time: float | None = None
     held: bool | None = None
+    priority: int | None = None
+    keep: float | None = None
 
 
 @dataclass(frozen=True)

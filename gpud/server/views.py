@@ -13,6 +13,8 @@ from gpud.core.table import Table
 from gpud.host import procfs
 from gpud.server.connection import Message
 
+_PLAIN_DEMANDS = ("gpus_max", "share", "max_util", "window", "cpus", "ram", "priority", "preemptible")
+
 
 def _host() -> str:
     return os.uname().nodename
@@ -21,11 +23,11 @@ def _host() -> str:
 def jobs(table: Table, chosen: list[Job], viewer: int) -> list[Message]:
     """A sweep waits for whatever its next task does."""
     heads = {job.id: _next_task(table, job).id for job in chosen if job.state == "queued" and job.id != job.parent}
-    queued = {wait.job.id: wait for wait in waits(table, set(heads.values()))} if heads else {}
+    queued = {wait.job.id: wait for wait in waits(table, set(heads.values()), procfs.now())} if heads else {}
     views = [_job(table, job, viewer) for job in chosen]
     for job, view in zip(chosen, views, strict=True):
         if wait := queued.get(heads.get(job.id, 0)):
-            view.update(reason=wait.reason or None, place=wait.place)
+            view.update(reason=wait.reason or None, place=wait.place, estimate=wait.estimate)
         elif job.live and job.id == job.parent:
             view.update(reason="earlier tasks of its sweep come first")
     return views
@@ -91,6 +93,12 @@ def _usage(table: Table, job: Job) -> Message:
     }
 
 
+def _idle(table: Table, job: Job) -> float | None:
+    """For how long, once that is long enough to speak of."""
+    watch = table.watches.get(job.id)
+    return procfs.now().uptime - watch.active if watch and watch.told_idle else None
+
+
 def _private(job: Job, viewer: int) -> Message:
     """Others see what ps would show them, and ps shows no folder."""
     log, own = log_path(job), viewer == job.spec.uid
@@ -102,9 +110,13 @@ def _private(job: Job, viewer: int) -> Message:
     }
 
 
+def _name_of(gpu: Gpu) -> int | str:
+    return gpu.label if gpu.parent else gpu.index
+
+
 def _job(table: Table, job: Job, viewer: int) -> Message:
     spec, demand = job.spec, job.spec.demand
-    pinned = [table.state.gpus[u].index if u in table.state.gpus else u for u in demand.gpu_ids]
+    pinned = [_name_of(table.state.gpus[u]) if u in table.state.gpus else u for u in demand.gpu_ids]
     batch, tasks = spec.batch, table.state.tasks.get(job.id, {}).values() if job.sweep else ()
     return {
         "host": _host(),
@@ -129,10 +141,15 @@ def _job(table: Table, job: Job, viewer: int) -> Message:
             "grace": demand.grace,
             "signal": demand.signal,
             "signal_before": demand.signal_before if demand.signal else None,
+            "res": {need.name: need.count for need in demand.res},
+            **{key: getattr(demand, key) for key in _PLAIN_DEMANDS},
         },
         "state": _state(job),
         "reason": job.reason,
         "place": None,
+        "estimate": None,
+        "idle": _idle(table, job),
+        "enforced": [name.lstrip("-") for name in job.lease.enforced] if job.lease else [],
         "gpus": job.indices or sorted(index for task in tasks for index in task.indices),
         "pid": _main_pid(job),
         "cgroup": job.lease and job.lease.cgroup,
@@ -159,7 +176,7 @@ def grant(job: Job) -> Message:
         "sweep": job.parent,
         "task": job.task,
         "uuids": [hold.uuid for hold in job.holds],
-        "visible": list(map(str, visible)),
+        "visible": [h.uuid if h.uuid.startswith("MIG-") else str(n) for h, n in zip(job.holds, visible, strict=True)],
         "ports": list(range(port, port + PORT_BLOCK)) if port else [],
     }
 
@@ -173,7 +190,7 @@ def _main_pid(job: Job) -> int | None:
 def _shown(table: Table) -> list[Gpu]:
     """A GPU taken out of the settings stays in view until its lease ends."""
     managed = table.managed()
-    return [gpu for gpu in table.known() if gpu in managed or gpu.uuid in table.state.owners]
+    return [gpu for gpu in table.known() if gpu in managed or table.state.holders(gpu.uuid)]
 
 
 def gpus(table: Table) -> list[Message]:
@@ -182,10 +199,11 @@ def gpus(table: Table) -> list[Message]:
 
 def _gpu(table: Table, gpu: Gpu) -> Message:
     current, sample = condition(table, gpu), table.samples.get(gpu.uuid)
-    holder = table.state.owners.get(gpu.uuid) or table.offered(gpu.uuid)
+    holders = table.claimants(gpu.uuid)
     return {
         "host": _host(),
         "index": gpu.index,
+        "slice": gpu.slice,
         "uuid": gpu.uuid,
         "name": gpu.name,
         "simulated": gpu.simulated,
@@ -194,8 +212,8 @@ def _gpu(table: Table, gpu: Gpu) -> Message:
         "memory_total": gpu.memory_total,
         "memory_used": sample.memory_used if sample else None,
         "utilization": sample.utilization if sample else None,
-        "jobs": [holder.id] if holder else [],
-        "users": [holder.spec.user] if holder else [],
+        "jobs": [job.id for job in holders],
+        "users": [job.spec.user for job in holders],
         "processes": [
             {
                 "pid": tenant.pid,
@@ -234,9 +252,12 @@ def _waiting(table: Table) -> int:
 
 def status_line(table: Table) -> str:
     """For `systemctl status`: "3/8 GPUs leased, 2 waiting". It holds no text of any user's."""
-    shown = _shown(table)
+    shown = [gpu for gpu in _shown(table) if not any(other.parent == gpu.uuid for other in table.state.gpus.values())]
     states = Counter(condition(table, gpu).state for gpu in shown if not table.paused)
-    parts = [f"{len(table.state.owners)}/{len(shown)} GPUs leased", f"{_waiting(table)} waiting"]
+    parts = [
+        f"{len(table.state.owners) + len(table.state.sharers)}/{len(shown)} GPUs leased",
+        f"{_waiting(table)} waiting",
+    ]
     parts += [f"{number} {state}" for state, number in states.items() if state not in ("free", "leased")]
     simulated = " (simulated)" if any(gpu.simulated for gpu in shown) else ""
     return "; ".join([", ".join(parts) + simulated, *warnings(table)])

@@ -113,13 +113,14 @@ class _Salvage:
         """A start may still be running, so it is kept even if what led up to it was lost."""
         lease = started.lease
         for hold in lease.holds:
-            if earlier := self.state.owners.get(hold.uuid):
+            job = self.state.jobs.get(started.job)
+            for earlier in self.state.in_the_way(hold.uuid, job.spec.demand.share if job else started.share):
                 self._keep(Ended(started.at, earlier.id, "lost", "its end was in a damaged part of the journal"))
         if started.job not in self.state.jobs:
             self.losses.append(f"job {started.job} keeps its lease, but its command is no longer known")
             kind: Kind = "run" if lease.command else "request"
             script: tuple[Process, ...] = () if lease.command else lease.holders
-            demand = Demand(len(lease.holds))
+            demand = Demand(len(lease.holds), share=started.share)
             spec = Spec(started.key, kind, started.uid, str(started.uid), demand, lease.holders[0], script)
             self._keep(Queued(started.at, started.job, spec))
 

@@ -45,8 +45,8 @@ def test_much_memory_with_no_process_listed_is_someones():
     assert machine.states() == ["busy"]
 
 
-def test_small_jobs_do_not_overtake_a_large_one():
-    machine = Machine(gpus=2)
+def test_a_site_can_forbid_overtaking():
+    machine = Machine(gpus=2, overtake=0)
     running, large, small = machine.ask(), machine.ask("bob", gpus=2), machine.ask()
     assert machine.reads() == [(running, [0])]
     assert machine.why(small) == "0 of 1 free; held by alice #1; GPU 1 is kept for bob #2"

@@ -27,6 +27,7 @@ def test_gpus_are_read_and_granted(gpud, make_driver):
     assert second == {
         "host": os.uname().nodename,
         "index": 1,
+        "slice": None,
         "uuid": driver.uuid(1),
         "name": "Tesla T4",
         "simulated": False,

@@ -19,7 +19,7 @@ def test_demands_choose_gpus(gpud):
     gpud.start("mixed")
     last = gpud.listing()["gpus"][3]["uuid"]
     for demand, gpus in [
-        (["-n", "3"], "0,1,2"),
+        (["-n", "3"], "0,1,3"),
         (["--gpu-ids", "2,0"], "2,0"),
         (["--gpu-ids", last], "3"),
         (["--gpu-ids", last[:10]], "3"),
@@ -67,7 +67,7 @@ def test_ls_and_show(gpud):
         f"1 {ME} running 0 T train",
     ]
     assert re.match(r"2 .* queued +need 2 .*echo 'a b' long.*\.\.\.$", lines[6])
-    assert lines[7].strip() == f"next; 1 of 2 free; held by {ME} #1"
+    assert lines[7].strip().startswith(f"next; 1 of 2 free; held by {ME} #1; should start by ")
     assert "note: these GPUs are simulated" in lines
     assert re.search(r"time left +59m", gpud.ok("show", 1))
     assert re.search(r"reason +1 of 2 free", gpud.ok("show", "#2"))
@@ -79,8 +79,7 @@ def test_ls_and_show(gpud):
     wanted = {"id": 1, "user": ME, "name": "train", "state": "failed", "gpus": [0], "exit_code": 3, "signal": None}
     wanted |= {"host": os.uname().nodename, "cwd": str(gpud.folder), "log": None}
     assert wanted.items() <= job.items()
-    unset = dict.fromkeys(["gpu_ids", "type", "gpu_mem", "grace", "signal", "signal_before"])
-    assert job["demand"] == {"gpus": 1, "time": 3600, **unset}
+    assert {key: value for key, value in job["demand"].items() if value} == {"gpus": 1, "time": 3600}
 
 
 def test_a_long_queue_is_cut_unless_all_is_asked_for(gpud):

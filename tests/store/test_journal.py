@@ -26,7 +26,7 @@ def state(tmp_path):
 
 def some_history():
     machine = Machine(gpus=2)
-    first, _, _ = machine.ask(), machine.ask("bob"), machine.ask(gpus=1, time=60)
+    first, _, _ = machine.ask(), machine.ask("bob"), machine.ask(gpus=1, time=86400)
     machine.reads()
     machine.exits(first, status=3)
     machine.reads()

@@ -21,7 +21,7 @@ from gpud.server.enforcer import containment_for
 
 BIN = Path(sys.executable).parent
 GPUCTL, GPUD = str(BIN / "gpuctl"), str(BIN / "gpud")
-PATIENCE = 60
+PATIENCE = 15
 
 
 def need(condition, what):
@@ -149,12 +149,15 @@ class Gpud:
         self.prefix = []
         self.simulate = None
         self.settings = {"cgroups": False}
+        self.tables = ""
         self.daemon = None
         self._children = []
 
     def configure(self, **settings):
         self.settings |= settings
-        self.config.write_text("".join(f"{key} = {json.dumps(value)}\n" for key, value in self.settings.items()))
+        self.config.write_text(
+            "".join(f"{key} = {json.dumps(value)}\n" for key, value in self.settings.items()) + self.tables
+        )
 
     def serve_command(self):
         simulate = [] if self.simulate is None else ["--simulate", self.simulate]

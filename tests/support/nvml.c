@@ -7,6 +7,8 @@
  *   N/FIELD           one figure of GPU N; without the file, the figure is not supported
  *   N/error           every call on GPU N fails with this code
  *   N/compute/PID     a process and its bytes, listed while it lives; likewise graphics and mps
+ *   N/linkK           the bus at the far end of NVLink K; N/ancestorM is the PCIe level towards GPU M
+ *   N/sliceK          the N of the folder that describes its MIG slice K
  *   N/xid             an Xid, delivered once, and only to a process that has registered
  *
  * -DNEWEST=1 or 2 leaves out the symbols of later drivers. -DWIDE gives the _v3 lists the longer
@@ -23,7 +25,7 @@
 #define NEWEST 3
 #endif
 
-enum { OK = 0, NOT_SUPPORTED = 3, TOO_SMALL = 7, TIMEOUT = 10 };
+enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10 };
 enum { XID_EVENT = 8, RECOVERY_FIELD = 230 };
 typedef unsigned long long u64;
 typedef intptr_t Device; /* its index plus one; 0 is the machine itself */
@@ -150,6 +152,30 @@ LISTS(, 16)
 
 int nvmlDeviceGetTotalEnergyConsumption(Device device, u64 *out) { return number(device, "energy", out); }
 int nvmlDeviceGetRetiredPagesPendingStatus(Device device, unsigned *out) { return figure(device, "retiring", out); }
+
+static int numbered(Device device, const char *name, unsigned number, unsigned *out) {
+    char file[32];
+    snprintf(file, sizeof file, "%s%u", name, number);
+    return figure(device, file, out);
+}
+
+struct pci { char legacy[16]; unsigned domain, bus, device; };
+int nvmlDeviceGetPciInfo_v3(Device device, struct pci *out) { return figure(device, "bus", &out->bus); }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Device d, unsigned k, struct pci *out) { return numbered(d, "link", k, &out->bus); }
+int nvmlDeviceGetTopologyCommonAncestor(Device a, Device b, unsigned *out) { return numbered(a, "ancestor", b - 1, out); }
+int nvmlDeviceGetCpuAffinity(Device device, unsigned words, u64 *out) { return number(device, "cpus", out); }
+int nvmlDeviceGetMaxMigDeviceCount(Device device, unsigned *out) { return *out = 7, health(device); }
+
+int nvmlDeviceGetNvLinkState(Device device, unsigned link, unsigned *out) {
+    int result = numbered(device, "link", link, out);
+    return *out = 1, result;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Device device, unsigned slot, Device *out) {
+    unsigned folder;
+    if (numbered(device, "slice", slot, &folder) != OK) return NOT_FOUND;
+    return *out = folder + 1, OK;
+}
 
 static unsigned registered; /* one bit for each GPU */
 int nvmlEventSetCreate(void **out) { return *out = &registered, OK; }

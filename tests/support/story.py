@@ -1,19 +1,25 @@
 """Drives the pure core as the server does, so that a test reads as a story."""
 
+import zlib
 from dataclasses import replace
 
-from gpuctl.units import parse_size
-from gpud.core import admission, endings, explain, readings, schedule
+from gpuctl.units import parse_size, parse_time
+from gpud.core import admission, conduct, endings, explain, readings, schedule
 from gpud.core.conditions import condition
 from gpud.core.model import Demand, Gpu, Now, Process, Reading, Sample, Spec, Tenant
+from gpud.core.policy import Policy
 from gpud.core.state import Snapshot, State
 from gpud.core.table import Table
+from gpud.devices.simulated import Simulated, resolve
 
 
 class Machine:
-    def __init__(self, gpus=1, memory="80G"):
-        self.table = Table(State(Snapshot()))
-        self.samples = [Sample(n, Gpu(f"GPU-{n}", n, "H100", parse_size(memory)), 0, 0, ()) for n in range(gpus)]
+    def __init__(self, gpus=1, memory="80G", **policy):
+        self.table = Table(State(Snapshot()), Policy(**policy))
+        if isinstance(gpus, str):
+            self.samples = list(Simulated(resolve(gpus)).read().samples)
+        else:
+            self.samples = [Sample(n, Gpu(f"GPU-{n}", n, "H100", parse_size(memory)), 0, 0, ()) for n in range(gpus)]
         self.clock = 0.0
         self.journal = []
         self.reads()
@@ -29,11 +35,19 @@ class Machine:
             if (job := getattr(record, "job", None)) and job not in self.table.state.queue:
                 self.table.offers.pop(job, None)
 
-    def ask(self, user="alice", kind="run", **demand):
+    def ask(self, user="alice", kind="run", groups=(), **demand):
         id = self.table.state.next_job
         process = Process(1000 + id, 1)
-        spec = Spec(f"key-{id}", kind, 1000, user, Demand(**demand), process, (process,) if kind == "request" else ())
-        self.commit([admission.admit(self.table, spec, [], self.now)])
+        spec = Spec(
+            f"key-{id}",
+            kind,
+            zlib.crc32(user.encode()),
+            user,
+            Demand(**demand),
+            process,
+            (process,) if kind == "request" else (),
+        )
+        self.commit([admission.admit(self.table, replace(spec, groups=groups), [], self.now)])
         return self.table.state.jobs[id]
 
     def offers(self, gpu=0, used=None, pids=None, begun_before=None, **changes):
@@ -48,7 +62,10 @@ class Machine:
         self.commit(readings.observe(self.table, Reading(tuple(self.samples)), begun, self.now))
         self.commit(readings.news(self.table, self.now))
         schedule.expire_offers(self.table, self.now)
-        return schedule.make_offers(self.table, self.now)
+        self.commit(conduct.review(self.table, self.now))
+        jobs, records = schedule.make_offers(self.table, self.now)
+        self.commit(records)
+        return jobs
 
     def takes(self, job):
         started = schedule.start(self.table, job, (job.spec.client,), Process(1, 1), self.now)
@@ -62,6 +79,17 @@ class Machine:
     def exits(self, job, status=0, empty=True):
         self.commit(endings.report(self.table, job, endings.Account(status, None, empty), False, self.now))
 
+    def passes(self, time):
+        self.clock += parse_time(time)
+
+    def uses(self, gpu, memory_by_job, **changes):
+        """A reading in which these jobs have so much memory on one GPU."""
+        tenants = tuple(Tenant(job.id, parse_size(size), lineage=job.lease.holders) for job, size in memory_by_job)
+        return self.reads(gpu=gpu, tenants=tenants, memory_used=sum(tenant.memory for tenant in tenants), **changes)
+
+    def told(self, job):
+        return [record.text for record in self.journal if job.id in getattr(record, "tell", ())]
+
     def cancel(self, job, force=False):
         self.commit(endings.cancel(self.table, job, "cancelled", self.now, force=force))
 
@@ -71,10 +99,10 @@ class Machine:
         for record in self.journal:
             state.apply(record)
         assert state.snapshot() == self.table.state.snapshot()
-        self.table = Table(self.table.state)
+        self.table = Table(self.table.state, self.table.policy)
 
     def states(self):
         return [condition(self.table, gpu).state for gpu in self.table.managed()]
 
     def why(self, job):
-        return next(explain.waits(self.table, {job.id})).reason
+        return next(explain.waits(self.table, {job.id}, self.now)).reason

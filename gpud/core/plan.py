@@ -1,0 +1,214 @@
+"""Works out who starts now, and on what. It changes nothing: explaining uses it too.
+
+Jobs go in the order that fairness gives, and one that does not fit is passed over. That is bounded for three
+jobs: the oldest, the oldest for several GPUs, and the first in line. Once one has been overtaken for the `overtake`
+time, what it needs is kept for it, and others get that only if their time limits show that they will be gone.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from gpuctl.units import count
+from gpud.core import forecast
+from gpud.core.admission import suits
+from gpud.core.fairness import Standings
+from gpud.core.model import Job, Now
+from gpud.core.pool import Pool
+from gpud.core.queue import arrival
+from gpud.core.table import Table
+
+MAX_STARTS = 256  # in one plan
+# A job for several GPUs that has waited so many `overtake` times goes first whenever it fits, unless
+# its owner holds GPUs. It then follows the last such job, and the machine need not be emptied once more for it.
+LONG_WAIT = 10
+
+
+@dataclass(frozen=True)
+class Keep:
+    job: Job
+    uuids: frozenset[str]
+    spare: Counter[str]  # the host resources that others may still take
+    until: float  # uptime; a job that is sure to be gone by then may use all of it
+
+
+class Plan:
+    def __init__(self, table: Table, now: Now) -> None:
+        self._table, self._now = table, now
+        self.pool = Pool(table, now)
+        self._empty = self.pool.without(job for job, _ in self.pool.jobs.values())
+        self._standings = Standings(table.state.shares, list(table.state.running.values()), now.wall)
+        for id, offer in table.offers.items():
+            self._standings.serve(table.state.jobs[id], len(offer.uuids))
+        self.starts: dict[int, tuple[str, ...]] = {}
+        self.overtaken: dict[int, Job] = {}
+        self.protected: Job | None = None
+        self.line: list[Job] = []  # the first of each lane, of those that do not start
+        self.keeps: list[Keep] = []
+        self.victims: dict[int, Job] = {}  # for each preemptible job that must go, who needs its place
+        while self._start_one() and len(self.starts) < MAX_STARTS:
+            pass
+
+    def _start_one(self) -> bool:
+        table, skipped = self._table, (self.starts, self._table.offers, self._table.absent)
+        heads = (
+            next((j for j in lane if not any(j.id in ids for ids in skipped)), None)
+            for lane in table.state.queue.lanes()
+        )
+        self.line, self.keeps, self.victims = self._standings.ranked(list(filter(None, heads))), [], {}
+        self._held = self._count_held()
+        self._hungry = {job.spec.uid for job in self.line if self._is_hungry(job)}
+        guarded = self._guarded()
+        self._put_first(guarded)
+        for job in self.line:
+            if self.limit_on(job):
+                continue
+            if self._may_start(job):
+                uuids = self.pool.choose(job.spec.demand, self.barred(job), self._allowance(job)[0])
+                self.starts[job.id] = uuids
+                self.pool.take(job, uuids)
+                self._standings.serve(job, len(uuids))
+                self.overtaken |= {other.id: other for other in guarded if _competes(job, uuids, other, table)}
+                self.protected = None if job is self.protected else self.protected
+                return True
+            if not self._make_room_for(job) and job is self.protected:
+                self._keep_for(job)
+        return False
+
+    def could_start(self, job: Job) -> bool:
+        """Whether only running jobs are in its way. Keeping GPUs for any other would just leave them idle."""
+        return not (job.spec.demand.preemptible or self.limit_on(job)) and self._empty.fits(job.spec.demand)
+
+    def _guarded(self) -> list[Job]:
+        by_age = sorted(self.line, key=arrival)
+        lines = (by_age, [job for job in by_age if job.spec.demand.gpus > 1], self.line)
+        return [job for line in lines if (job := next(filter(self.could_start, line), None))]
+
+    def _put_first(self, guarded: list[Job]) -> None:
+        now, bound, state = self._now.wall, self._table.policy.overtake, self._table.state
+        earlier = self.protected or (state.jobs[state.protected] if state.protected in state.queue else None)
+        overdue = (job for job in guarded if now - (now if job.overtaken is None else job.overtaken) >= bound)
+        still = earlier and any(job is earlier for job in self.line) and self.could_start(earlier)
+        self.protected = earlier if still else next(overdue, None)
+
+        def urgency(job: Job) -> tuple[object, ...]:
+            spec, standings = job.spec, self._standings
+            if spec.demand.preemptible:
+                return (False,)
+            long = spec.demand.gpus > 1 and now - job.submitted >= LONG_WAIT * bound > 0
+            weight = (spec.demand.gpus, -job.submitted) if long and not standings.holds_gpus(spec.uid) else (0, 0)
+            return True, spec.site_priority, job is self.protected, standings.is_newcomer(spec.uid), weight
+
+        self.line.sort(key=urgency, reverse=True)
+
+    def _count_held(self) -> Counter[int]:
+        held = {
+            (job.spec.uid, uuid)
+            for job, uuids in self.pool.jobs.values()
+            for uuid in uuids
+            if not job.spec.demand.preemptible
+        }
+        return Counter(uid for uid, _ in held)
+
+    def _is_hungry(self, job: Job) -> bool:
+        """Whether it counts as waiting, for others' limits. Two users over theirs must not block each other."""
+        limits, held, demand = self._table.policy.limits_for(job.spec), self._held[job.spec.uid], job.spec.demand
+        caps = [cap for cap in (limits.gpus_per_user, limits.gpus_when_others_wait) if cap is not None]
+        within = not held or all(held + demand.gpus <= cap for cap in caps)
+        return (
+            bool(demand.gpus)
+            and not demand.preemptible
+            and within
+            and (not self._is_capped or self._empty.fits(demand))
+        )
+
+    @property
+    def _is_capped(self) -> bool:
+        policy = self._table.policy
+        every = (policy.limits, *policy.user_limits.values(), *policy.group_limits.values())
+        return any(limits.gpus_when_others_wait is not None for limits in every)
+
+    def _allowance(self, job: Job) -> tuple[int | None, str]:
+        """How many more GPUs its owner may have, and by which limit."""
+        limits, held = self._table.policy.limits_for(job.spec), self._held[job.spec.uid]
+        found = []
+        if limits.gpus_per_user is not None:
+            found.append((limits.gpus_per_user - held, f"{limits.gpus_per_user} for each user"))
+        if (cap := limits.gpus_when_others_wait) is not None and self._hungry - {job.spec.uid}:
+            # One job of any size may run, or a large one never would.
+            found.append((cap - held if held else max(cap, job.spec.demand.gpus), f"{cap} while others wait"))
+        return (None, "") if job.spec.demand.preemptible or not found else min(found)
+
+    def limit_on(self, job: Job) -> str | None:
+        most, limit = self._allowance(job)
+        if most is None or job.spec.demand.gpus <= max(0, most):
+            return None
+        return f"{job.spec.user} holds {count(self._held[job.spec.uid], 'GPU')}, and the limit is {limit}"
+
+    def binding(self, job: Job) -> list[Keep]:
+        """None binds a script that holds GPUs, or it and the job that they are kept for could wait for each other."""
+        if any(id in self._table.state.running for id in job.spec.inside):
+            return []
+        end = forecast.latest_end(self._table, job, self._now.uptime)
+        return [keep for keep in self.keeps if keep.job is not job and not end <= keep.until < math.inf]
+
+    def barred(self, job: Job) -> dict[str, Job]:
+        return {uuid: keep.job for keep in self.binding(job) for uuid in keep.uuids} if self.keeps else {}
+
+    def kept_resources(self, job: Job) -> dict[str, Job]:
+        needs = job.spec.demand.needs.items()
+        return {name: keep.job for name, amount in needs for keep in self.binding(job) if amount > keep.spare[name]}
+
+    def _may_start(self, job: Job) -> bool:
+        return self.pool.fits(job.spec.demand, self.barred(job)) and not self.kept_resources(job)
+
+    def _keep(self, job: Job, uuids: list[str], then: Pool, until: float) -> None:
+        spare = then.left.copy()
+        spare.subtract(job.spec.demand.needs)
+        self.keeps.append(Keep(job, frozenset(uuids), spare, until))
+
+    def _keep_for(self, job: Job) -> None:
+        demand, ends = job.spec.demand, forecast.ends_in(self._table, self.pool, self._now)
+        opening = forecast.opening(self.pool, demand, ends)
+        if opening is None or opening.at == math.inf:
+            # Any of them may be the next to come free.
+            suitable = [gpu.uuid for gpu in self.pool.gpus if demand.gpus and suits(gpu, demand)]
+            free = [gpu.uuid for gpu in self.pool.usable(demand)]
+            self._keep(job, free[: demand.gpus] if len(free) >= demand.gpus else suitable, self.pool, math.inf)
+            return
+        # Those that are in use until then are kept first, which leaves any free ones that it can spare to others.
+        then = self.pool.without(self.pool.jobs[id][0] for id, end in ends.items() if end <= opening.at)
+        usable = sorted((gpu.uuid for gpu in then.usable(demand)), key=lambda uuid: not self.pool.on[uuid])
+        self._keep(job, usable[: demand.gpus], then, opening.at)
+
+    def _make_room_for(self, job: Job) -> bool:
+        """Whether preemptible jobs are all that is in its way. Those that have run least go first."""
+        demand, running = job.spec.demand, self._table.state.running.values()
+        if (
+            demand.preemptible
+            or not any(other.spec.demand.preemptible for other in running)
+            or self.kept_resources(job)
+        ):
+            return False
+        leaving = (
+            other for other in running if other.spec.demand.preemptible or (other.outcome and other.spec.is_contained)
+        )
+        order = {
+            other.id: -math.inf if other.outcome or other.id in self.victims else -other.open_since for other in leaving
+        }
+        if (opening := forecast.opening(self.pool, demand, order, self.barred(job))) is None:
+            return False
+        uuids, short = opening.pool.choose(demand, self.barred(job), demand.gpus), self.pool.short_of(demand)
+        for other in opening.gone:
+            in_the_way = any(hold.uuid in uuids for hold in other.holds) or other.spec.demand.needs.keys() & short
+            if in_the_way and not other.outcome:
+                self.victims.setdefault(other.id, job)
+        self._keep(job, list(uuids), opening.pool, math.inf)
+        return True
+
+
+def _competes(job: Job, uuids: tuple[str, ...], other: Job, table: Table) -> bool:
+    """Whether `job`, by starting, takes something that `other` waits for."""
+    wanted = other.spec.demand
+    gpus = wanted.gpus and any(suits(table.state.gpus[uuid], wanted) for uuid in uuids)
+    return other is not job and bool(gpus or wanted.needs.keys() & job.spec.demand.needs.keys())
