@@ -13,7 +13,7 @@ HOUR = 3600.0
 HALF_LIFE = 7 * 24 * HOUR
 USUAL_LENGTH = 4 * HOUR  # of a job whose owner has run none
 MEMORY = 0.95  # how much each earlier job counts towards a user's usual length, against the next
-NEWCOMER = 0.01  # of everyone's recent use
+NEWCOMER, HEAVY = 0.01, 0.75  # of everyone's recent use
 
 
 def _faded(seconds: float) -> float:
@@ -62,20 +62,18 @@ class Standings:
         self._hold(job, gpus)
         self._shares[job.spec.uid] = served(self._shares[job.spec.uid], job.spec.demand.gpus, self._now)
 
-    def holds_gpus(self, uid: int) -> bool:
-        return uid in self._holding
+    def is_well_served(self, uid: int) -> bool:
+        return uid in self._holding or self._part(uid) > HEAVY
 
     def _part(self, uid: int) -> float:
         return self._used[uid] / self._total if self._total else 0
-
-    def is_newcomer(self, uid: int) -> bool:
-        return uid not in self._holding and self._part(uid) < NEWCOMER
 
     def _claim(self, job: Job, since: float) -> tuple[bool, float]:
         uid, demand, share = job.spec.uid, job.spec.demand, self._shares[job.spec.uid]
         length = demand.time or (share.lengths + USUAL_LENGTH) / (share.runs + 1)
         size, wait = max(1, demand.gpus) * max(length, HOUR), max(0, self._now - since)
-        return self.is_newcomer(uid), (wait + HOUR) ** 2 / size / math.sqrt(0.1 + self._part(uid))
+        newcomer = uid not in self._holding and self._part(uid) < NEWCOMER
+        return newcomer, (wait + HOUR) ** 2 / size / math.sqrt(0.1 + self._part(uid))
 
     def ranked(self, jobs: list[Job]) -> list[Job]:
         self._total = sum(self._used.values())

@@ -20,7 +20,7 @@ from gpud.core.table import Table
 
 MAX_STARTS = 256  # in one plan
 # A job for several GPUs that has waited so many `overtake` times goes first whenever it fits, unless
-# its owner holds GPUs. It then follows the last such job, and the machine need not be emptied once more for it.
+# its owner is well served. It then follows the last such job, and the machine need not be emptied once more for it.
 LONG_WAIT = 10
 
 
@@ -68,7 +68,7 @@ class Plan:
                 self.starts[job.id] = uuids
                 self.pool.take(job, uuids)
                 self._standings.serve(job, len(uuids))
-                self.overtaken |= {other.id: other for other in guarded if _competes(job, uuids, other, table)}
+                self.overtaken |= {other.id: other for other in guarded if self._overtakes(job, uuids, other)}
                 self.protected = None if job is self.protected else self.protected
                 return True
             if not self._make_room_for(job) and job is self.protected:
@@ -92,12 +92,11 @@ class Plan:
         self.protected = earlier if still else next(overdue, None)
 
         def urgency(job: Job) -> tuple[object, ...]:
-            spec, standings = job.spec, self._standings
+            spec = job.spec
             if spec.demand.preemptible:
                 return (False,)
-            long = spec.demand.gpus > 1 and now - job.submitted >= LONG_WAIT * bound > 0
-            weight = (spec.demand.gpus, -job.submitted) if long and not standings.holds_gpus(spec.uid) else (0, 0)
-            return True, spec.site_priority, job is self.protected, standings.is_newcomer(spec.uid), weight
+            weight = (spec.demand.gpus, -job.submitted) if self._is_long(job) else (0, 0)
+            return True, spec.site_priority, job is self.protected, weight
 
         self.line.sort(key=urgency, reverse=True)
 
@@ -206,9 +205,14 @@ class Plan:
         self._keep(job, list(uuids), opening.pool, math.inf)
         return True
 
+    def _overtakes(self, job: Job, uuids: tuple[str, ...], other: Job) -> bool:
+        """Whether `job`, by starting, takes something that `other` waits for, and is not owed it for its age."""
+        if other is job or (arrival(job) < arrival(other) and (job is self.protected or self._is_long(job))):
+            return False
+        wanted = other.spec.demand
+        gpus = wanted.gpus and any(suits(self._table.state.gpus[uuid], wanted) for uuid in uuids)
+        return bool(gpus or wanted.needs.keys() & job.spec.demand.needs.keys())
 
-def _competes(job: Job, uuids: tuple[str, ...], other: Job, table: Table) -> bool:
-    """Whether `job`, by starting, takes something that `other` waits for."""
-    wanted = other.spec.demand
-    gpus = wanted.gpus and any(suits(table.state.gpus[uuid], wanted) for uuid in uuids)
-    return other is not job and bool(gpus or wanted.needs.keys() & job.spec.demand.needs.keys())
+    def _is_long(self, job: Job) -> bool:
+        waited = self._now.wall - job.submitted >= LONG_WAIT * self._table.policy.overtake > 0
+        return job.spec.demand.gpus > 1 and waited and not self._standings.is_well_served(job.spec.uid)

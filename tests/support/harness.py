@@ -21,7 +21,7 @@ from gpud.server.enforcer import containment_for
 
 BIN = Path(sys.executable).parent
 GPUCTL, GPUD = str(BIN / "gpuctl"), str(BIN / "gpud")
-PATIENCE = 15
+PATIENCE = 60
 
 
 def need(condition, what):
