@@ -61,7 +61,8 @@ def read(file: Path) -> list[Row]:
     try:
         for raw in reader:
             cells = [cell.strip() for cell in raw]
-            if any(cells) and not cells[0].startswith("#") and [cell.lower() for cell in cells] != names:
+            # A spreadsheet's #VALUE! is no comment.
+            if any(cells) and not re.match(r"#(?![A-Z#])", cells[0]) and [cell.lower() for cell in cells] != names:
                 rows.append(_row(start + 1 + reader.line_num, names, cells, delimiter))
     except (Refusal, csv.Error) as error:
         raise mistake(

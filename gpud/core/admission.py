@@ -180,7 +180,7 @@ def _resolve(table: Table, demand: Demand) -> tuple[str, ...]:
         raise Refusal(
             f"cannot grant {count(demand.gpus, 'GPU')}: {table.problem or 'this machine has none'}",
             "an admin can end that with `gpuctl drain --all --off`"
-            if table.state.let_go
+            if table.state.service.let_go
             else "see whether nvidia-smi works; to try gpud without a GPU, start it with --simulate 2",
         )
     gpus = table.managed()

@@ -73,8 +73,8 @@ def leftover(table: Table, uuid: str) -> str | None:
 
 def unleased(table: Table, gpu: Gpu) -> Condition:
     """The condition of `gpu`, leaving aside leases and offers."""
-    drained = table.state.drain_of(gpu.uuid)
-    if fault := table.state.faults.get(gpu.parent or gpu.uuid):
+    drained = table.state.service.drain_of(gpu)
+    if fault := table.state.service.faults.get(gpu.parent or gpu.uuid):
         return Condition("faulty", fault)
     if table.problem:
         return Condition("drained", drained) if drained else Condition("faulty", table.problem)
@@ -103,6 +103,6 @@ def condition(table: Table, gpu: Gpu) -> Condition:
     beneath = unleased(table, gpu)
     if not (jobs := table.claimants(gpu.uuid)) or (beneath.state == "faulty" and beneath.reason != table.problem):
         return beneath
-    drain = table.state.drain_of(gpu.uuid)
+    drain = table.state.service.drain_of(gpu)
     reason = f"drained {drain}" if drain else None if jobs[0].lease else "starting"
     return Condition("shared" if jobs[0].spec.demand.share else "leased", reason)

@@ -30,7 +30,7 @@ def xids(table: Table, now: Now) -> list[Record]:
     for uuid, sample in table.samples.items():
         owner = table.state.owners.get(uuid)
         for xid in dict.fromkeys(sample.xids):
-            if xid in fatal and uuid not in table.state.faults:
+            if xid in fatal and uuid not in table.state.service.faults:
                 detail = f" ({FATAL_XIDS[xid]})" if xid in FATAL_XIDS else ""
                 records.append(Faulted(now.wall, uuid, f"Xid {xid}{detail}"))
             elif xid not in fatal:
@@ -56,8 +56,8 @@ def drain(table: Table, names: tuple[str, ...], everything: bool, off: bool, why
     chosen = tuple(dict.fromkeys(uuids))
     if off and everything:
         # A GPU that was drained by itself, as for a repair, stays so when the work on the whole machine is done.
-        kept = table.state.drains if table.state.machine_drain else ()
-        every = dict.fromkeys([*table.state.gpus, *table.state.drains])
+        kept = table.state.service.drains if table.state.service.machine_drain else ()
+        every = dict.fromkeys([*table.state.gpus, *table.state.service.drains])
         return Restored(now.wall, tuple(uuid for uuid in every if uuid not in kept), user, machine=True)
     if off:
         return Restored(now.wall, chosen, user)

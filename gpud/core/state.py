@@ -8,6 +8,7 @@ a lease it becomes a vacancy, and stays one until a reading clears it.
 """
 
 from collections import Counter, defaultdict
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 
 from gpuctl.units import commas, count, format_time
@@ -42,6 +43,7 @@ from gpud.core.records import (
     Updated,
     Warned,
 )
+from gpud.core.service import Service, drain_reason
 
 _APPLIES_TO = {
     Updated: ("queued", "running"),
@@ -77,11 +79,7 @@ class Snapshot:
     gpus: tuple[Gpu, ...] = ()
     jobs: tuple[Job, ...] = ()
     vacancies: dict[str, Vacancy] = field(default_factory=dict)
-    faults: dict[str, str] = field(default_factory=dict)
-    drains: dict[str, str] = field(default_factory=dict)
-    machine_drain: str | None = None
-    exempt: tuple[str, ...] = ()
-    let_go: bool = False
+    service: Service = field(default_factory=Service)
     letters: tuple[Letter, ...] = ()
     last_at: float = 0
     shares: dict[str, Share] = field(default_factory=dict)
@@ -112,11 +110,7 @@ class State:
         self.next_event = snapshot.next_event
         self.gpus = {gpu.uuid: gpu for gpu in snapshot.gpus}
         self.vacancies = dict(snapshot.vacancies)
-        self.faults = dict(snapshot.faults)  # reasons by UUID, as are the drains
-        self.drains = dict(snapshot.drains)
-        self.machine_drain = snapshot.machine_drain
-        self.exempt = snapshot.exempt  # from the drain of the machine
-        self.let_go = snapshot.let_go
+        self.service = deepcopy(snapshot.service)
         self.letters = dict.fromkeys(snapshot.letters)
         self.last_at = snapshot.last_at  # the time of the last record
         self.shares = dict(snapshot.shares)  # by uid
@@ -147,11 +141,7 @@ class State:
             tuple(self.gpus.values()),
             tuple(job for job in self.jobs.values() if job.live),
             dict(self.vacancies),
-            dict(self.faults),
-            dict(self.drains),
-            self.machine_drain,
-            self.exempt,
-            self.let_go,
+            deepcopy(self.service),
             tuple(self.letters),
             self.last_at,
             dict(self.shares),
@@ -163,12 +153,6 @@ class State:
 
     def in_the_way(self, uuid: str, share: bool) -> list[Job]:
         return [job for job in self.holders(uuid) if not (share and job.spec.demand.share)]
-
-    def drain_of(self, uuid: str) -> str | None:
-        """A MIG slice is drained with its GPU."""
-        whole = (uuid in self.gpus and self.gpus[uuid].parent) or uuid
-        machine = None if whole in self.exempt else self.machine_drain
-        return self.drains.get(uuid) or self.drains.get(whole) or machine
 
     def forget_past(self) -> None:
         """Drop what a snapshot leaves out."""
@@ -199,8 +183,8 @@ class State:
         self.last_at = max(self.last_at, record.at) if isinstance(record, JobRecord) else record.at
         match record:
             case Booted():
-                self.boot_id, self.let_go = record.boot_id, False
-                self.vacancies, self.faults = {}, {}
+                self.boot_id, self.vacancies = record.boot_id, {}
+                self.service.apply(record)
             case Noted():
                 self._log(record.at, record.kind, record.text, record.job, record.user, record.gpus)
             case Repaired():
@@ -273,23 +257,15 @@ class State:
             case Cleared():
                 self.vacancies.pop(record.uuid, None)
             case Faulted():
-                self.faults[record.uuid] = record.reason
+                self.service.apply(record)
             case Drained():
-                why = f"by {record.user}" + (f": {record.reason}" if record.reason else "")
-                self.drains |= dict.fromkeys(record.uuids, why)
-                if not record.uuids:
-                    self.machine_drain, self.exempt, self.let_go = why, (), True
-                self._tell_of_gpus(record, "drained", f"drained {why}")
+                self.service.apply(record)
+                self._tell_of_gpus(record, "drained", f"drained {drain_reason(record)}")
             case Restored():
-                for uuid in record.uuids:
-                    self.drains.pop(uuid, None)
-                    self.faults.pop(uuid, None)
-                    # The admin's word stands in for the memory sign. A reading must still show no process.
-                    if vacancy := self.vacancies.get(uuid):
-                        self.vacancies[uuid] = replace(vacancy, baseline=None)
-                self.machine_drain = None if record.machine else self.machine_drain
-                self.exempt = tuple(sorted({*self.exempt, *record.uuids}) if self.machine_drain else ())
-                self.let_go = False
+                self.service.apply(record)
+                # The admin's word stands in for the memory sign. A reading must still show no process.
+                for uuid in self.vacancies.keys() & record.uuids:
+                    self.vacancies[uuid] = replace(self.vacancies[uuid], baseline=None)
                 self._tell_of_gpus(record, "restored", f"put back in service by {record.user}")
 
     def _tell_of_gpus(self, record: Drained | Restored, kind: str, text: str) -> None:

@@ -56,7 +56,7 @@ class Table:
     @property
     def paused(self) -> str | None:
         """Why nothing is being granted."""
-        if self.state.let_go:
+        if self.state.service.let_go:
             return self.unwritable
         return self.unwritable or self.problem or ("the NVIDIA driver is slow to answer" if self.slow else None)
 

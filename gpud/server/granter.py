@@ -66,7 +66,7 @@ class Granter:
         """Whether NVML was closed in time. Inside a hung driver, the probe cannot die."""
         deadline = self._loop.time() + patience
         await self.fresh(1)
-        if self._table.state.let_go:
+        if self._table.state.service.let_go:
             self._prober.let_go()
         while not self._prober.is_closed and self._loop.time() < deadline:
             await asyncio.sleep(0.01)
@@ -100,7 +100,7 @@ class Granter:
         before_job = table.state.next_job
         slow = self._loop.call_later(SLOW_SECONDS, self._on_slow)
         reading = Reading(problem=readings.LET_GO)
-        if table.state.let_go:
+        if table.state.service.let_go:
             self._prober.let_go()
         else:
             reading = await self._with_names(await self._prober.read(self.settings.driver_timeout))

@@ -58,6 +58,7 @@ def test_as_spreadsheets_save_it(tmp_path, data):
         ("0,a,1.5,1,", "whole"),
         ("0,a,1,,", "no duration"),
         ("-1,a,1,1,", "number"),
+        ("#VALUE!,a,1,1,", "number"),
         ("0,a,1,3,600,5", "more cells"),
     ],
 )
