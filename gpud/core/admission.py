@@ -41,7 +41,7 @@ def admit(table: Table, spec: Spec, enclosing: list[Job], now: Now, before: Sequ
     _check_load(table, spec)
     demand = replace(spec.demand, gpu_ids=_resolve(table, spec.demand))
     _check_feasible(table, demand)
-    inside = tuple({job.id: None for job in enclosing if job.holds})
+    inside = tuple({job.id: None for job in enclosing if job.holds or job.spec.demand.needs})
     awaits = tuple({job.id: None for job in before if job.live})
     doomed = next(filter(None, (doom(spec, job) for job in before if not job.live)), None)
     return Queued(now.wall, table.state.next_job, replace(spec, demand=demand, inside=inside), awaits, doomed)
@@ -64,7 +64,8 @@ def _has_type(gpu: Gpu, demand: Demand) -> bool:
 def _takes_slice(gpu: Gpu, demand: Demand) -> bool:
     """CUDA uses only one, and whoever asks just for "a GPU" does not mean a seventh of one."""
     by_profile = any(text.lower() in f"mig {gpu.profile}" and not text.isdigit() for text in demand.types)
-    return (demand.gpus_max or demand.gpus) == 1 and bool(by_profile or demand.gpu_mem or demand.gpu_ids)
+    one = (demand.gpus_max or demand.gpus) == 1 and demand.max_util is None  # a slice does not report its use
+    return one and bool(by_profile or demand.gpu_mem or demand.gpu_ids)
 
 
 def amount_of(name: str, amount: int) -> str:

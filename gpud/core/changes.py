@@ -49,11 +49,29 @@ def update(table: Table, job: Job, change: Change, user: str, admin: bool, now: 
                 f"{what}: {'it' if each is job else 'a task'} has run for {format_time(ran)} already",
                 "--time is the whole limit, counted from the start; use `gpuctl cancel` to end it now",
             )
+        if each.lease and time is not None and not admin:
+            _keep_promise(table, each, time)
         own = replace(change, held=None) if each.lease else change
         if not each.outcome and own != Change():
             site = own.priority if admin else None
             records.append(Updated(now.wall, each.id, user, own.time, own.held, own.priority, site, own.keep))
     return records
+
+
+def _keep_promise(table: Table, job: Job, time: float) -> None:
+    """A job that got kept GPUs by its short limit may not then lengthen it."""
+    state, demand = table.state, job.spec.demand
+    waiter = state.jobs[state.protected] if state.protected in state.queue else None
+    if (
+        not waiter
+        or demand.preemptible
+        or time <= (demand.time or time)
+        or (job.started or 0) < (waiter.protected or 0)
+    ):
+        return
+    if any(admission.suits(state.gpus[hold.uuid], waiter.spec.demand) for hold in job.holds):
+        why = f"cannot give job {job.ref} more time: it started on GPUs that are kept for {waiter.label}"
+        raise Refusal(why, "ask an admin, or submit the rest as a new job")
 
 
 def again(job: Job, after: tuple[int, ...] | None) -> Spec:

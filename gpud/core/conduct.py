@@ -3,10 +3,11 @@
 The clocks here start again with the daemon, which can only give a job more time.
 """
 
+import math
+
 from gpuctl.units import MIB, format_size, format_time
-from gpud.core import endings
-from gpud.core.admission import suits
-from gpud.core.conditions import memory_by_job
+from gpud.core import endings, forecast
+from gpud.core.conditions import computing, memory_by_job
 from gpud.core.model import Job, Now
 from gpud.core.plan import Plan
 from gpud.core.records import Noted, Record
@@ -24,7 +25,7 @@ def _note(job: Job, kind: str, text: str, now: Now) -> list[Record]:
 def review(table: Table, now: Now) -> list[Record]:
     """After each reading."""
     records: list[Record] = []
-    waiters: list[Job] | None = None
+    idle: dict[int, float] = {}  # since when
     for job in table.state.running.values():
         if job.state != "running" or not job.holds:
             continue
@@ -32,30 +33,39 @@ def review(table: Table, now: Now) -> list[Record]:
         uses = [sample.utilization if (sample := table.samples.get(hold.uuid)) else None for hold in job.holds]
         if any(use is None or use > IDLE_USE for use in uses):
             watch.active, watch.told_idle, watch.reclaim_at = now.uptime, False, None
-        if ends := _overrun(table, job, watch, now):
-            records += ends
+        if news := _overrun(table, job, watch, now):
+            records += news
         elif now.uptime - watch.active >= table.policy.idle.warn:
-            if waiters is None:
-                waiters = _waiters(table, now)
-            records += _idle(table, job, watch, waiters, now)
+            idle[job.id] = watch.active
+    wanted = _wanted(table, idle, now) if idle and table.policy.idle.reclaim and not table.paused else {}
+    for id in idle:
+        records += _idle(table, table.state.jobs[id], table.watches[id], wanted.get(id), now)
     return records
 
 
-def _waiters(table: Table, now: Now) -> list[Job]:
-    """Those that lack nothing but GPUs."""
-    if table.policy.idle.reclaim is None or table.paused:
-        return []
-    plan = Plan(table, now)
-    return [job for job in plan.line if plan.could_start(job) and not plan.pool.fits(job.spec.demand)]
+def _wanted(table: Table, idle: dict[int, float], now: Now) -> dict[int, Job]:
+    """The idle jobs whose GPUs would let a waiter start, with that waiter. The longest idle are taken first."""
+    plan, jobs = Plan(table, now), table.state.jobs
+    order = {id: since for id, since in idle.items() if now.wall >= (jobs[id].keep_until or 0)}
+    order |= {job.id: -math.inf for job in table.state.running.values() if job.outcome and job.spec.is_contained}
+    pool = plan.pool
+    wanted: dict[int, Job] = {}
+    for waiter in filter(plan.could_start, plan.line):
+        demand = waiter.spec.demand
+        left = {id: since for id, since in order.items() if id in pool.jobs and id not in waiter.spec.inside}
+        if len(pool.usable(demand)) >= demand.gpus and not pool.fits(demand):
+            continue  # it is not GPUs that it lacks
+        if (gone := forecast.clearing(pool, demand, left)) is not None:
+            wanted |= {job.id: waiter for job in gone}
+            pool = pool.without(gone)
+            pool.take(waiter, pool.choose(demand, most=demand.gpus))
+    return wanted
 
 
-def _idle(table: Table, job: Job, watch: Watch, waiters: list[Job], now: Now) -> list[Record]:
+def _idle(table: Table, job: Job, watch: Watch, waiter: Job | None, now: Now) -> list[Record]:
     idle, countdown = format_time(now.uptime - watch.active), table.policy.idle.reclaim
-    gpus = [table.state.gpus[hold.uuid] for hold in job.holds]
-    wanting = (other for other in waiters if other.spec.demand.gpus and job.id not in other.spec.inside)
-    waiter = next((other for other in wanting if any(suits(gpu, other.spec.demand) for gpu in gpus)), None)
     told, watch.told_idle = watch.told_idle, True
-    if countdown is None or waiter is None or now.wall < (job.keep_until or 0):
+    if countdown is None or waiter is None:
         watch.reclaim_at = None
         text = f"job {job.ref} has not used its GPUs for {idle}; `gpuctl cancel {job.ref}` gives them back"
         return [] if told else _note(job, "idle", text, now)
@@ -75,10 +85,12 @@ def _idle(table: Table, job: Job, watch: Watch, waiters: list[Job], now: Now) ->
 
 def _overrun(table: Table, job: Job, watch: Watch, now: Now) -> list[Record]:
     promised = job.spec.demand.gpu_mem if job.spec.demand.share else None
+    over = False
     for hold in job.holds if promised else ():
         measured = memory_by_job(table, hold.uuid)
         if not promised or (used := measured.get(job.id, 0)) <= promised + OVERRUN_SLACK:
             continue
+        over = True
         facts = f"uses {format_size(used)} of GPU {hold.index}, and its share is {format_size(promised)}"
         if watch.overran is None:
             watch.overran = now.uptime
@@ -89,8 +101,9 @@ def _overrun(table: Table, job: Job, watch: Watch, now: Now) -> list[Record]:
         }
         owed = {label: amount for label, amount in owed.items() if amount > 0}
         free = (table.state.gpus[hold.uuid].memory_total or 0) - (table.samples[hold.uuid].memory_used or 0)
+        # What is no job's may be a neighbour's container, which then has its share already.
+        free += sum(t.memory or 0 for t in computing(table, hold.uuid) if not table.job_of(t, hold.uuid))
         if owed and sum(owed.values()) > free and now.uptime >= watch.overran + OVERRUN_PATIENCE:
             return endings.cancel(table, job, f"it {facts}, which leaves {next(iter(owed))} short", now)
-        return []
-    watch.overran = None
+    watch.overran = watch.overran if over else None
     return []

@@ -87,6 +87,9 @@ def _reason(table: Table, plan: Plan, job: Job) -> str:
     suitable = [gpu for gpu in pool.gpus if suits(gpu, demand)]
     if len(suitable) < demand.gpus:
         return f"it cannot start unless an admin adds GPUs: those that suit it are down to {len(suitable)}"
+    for name, amount in demand.needs.items():
+        if amount > table.policy.capacity.get(name, 0):
+            return f"it cannot start unless an admin raises what there is to {amount_of(name, amount)}"
     if limit := plan.limit_on(job):
         return limit
 

@@ -42,6 +42,17 @@ def opening(pool: Pool, demand: Demand, ends: dict[int, float], barred: Collecti
     return Opening(at, then, gone) if then.fits(demand, barred) else None
 
 
+def clearing(pool: Pool, demand: Demand, order: dict[int, float], barred: Collection[str] = ()) -> list[Job] | None:
+    """As few as can be of the jobs in `order` whose end would let `demand` fit, the first ones by choice."""
+    if (found := opening(pool, demand, order, barred)) is None:
+        return None
+    needed = found.gone
+    for job in reversed(found.gone):
+        if pool.without(others := [other for other in needed if other is not job]).fits(demand, barred):
+            needed = others
+    return needed
+
+
 def ends_in(table: Table, pool: Pool, now: Now) -> dict[int, float]:
     return {id: latest_end(table, job, now.uptime) for id, (job, _) in pool.jobs.items()}
 

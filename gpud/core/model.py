@@ -278,6 +278,7 @@ class Job:
     stints: tuple[Stint, ...] = ()  # those that are over
     usage: Usage = Usage()
     overtaken: float | None = None  # since when; see plan.py
+    protected: float | None = None  # likewise
     keep_until: float | None = None  # it is not reclaimed as idle before then
 
     @property

@@ -7,13 +7,14 @@ time, what it needs is kept for it, and others get that only if their time limit
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gpuctl.units import count
 from gpud.core import forecast
 from gpud.core.admission import suits
+from gpud.core.conditions import computing
 from gpud.core.fairness import Standings
-from gpud.core.model import Job, Now
+from gpud.core.model import Demand, Job, Now
 from gpud.core.pool import Pool
 from gpud.core.queue import arrival
 from gpud.core.table import Table
@@ -22,6 +23,7 @@ MAX_STARTS = 256  # in one plan
 # A job for several GPUs that has waited so many `overtake` times goes first whenever it fits, unless
 # its owner is well served. It then follows the last such job, and the machine need not be emptied once more for it.
 LONG_WAIT = 10
+_ASK_ADMIN = ", so it cannot start unless an admin raises that"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Keep:
     uuids: frozenset[str]
     spare: Counter[str]  # the host resources that others may still take
     until: float  # uptime; a job that is sure to be gone by then may use all of it
+    lent: bool  # so may a preemptible one
+
+
+def _at_once(demand: Demand) -> Demand:
+    return replace(demand, window=None) if demand.window else demand
 
 
 class Plan:
@@ -58,6 +65,7 @@ class Plan:
         self.line, self.keeps, self.victims = self._standings.ranked(list(filter(None, heads))), [], {}
         self._held = self._count_held()
         self._hungry = {job.spec.uid for job in self.line if self._is_hungry(job)}
+        self._large = [job for job in self.line if job.spec.demand.gpus > 1 and not job.spec.demand.preemptible]
         guarded = self._guarded()
         self._put_first(guarded)
         for job in self.line:
@@ -71,13 +79,18 @@ class Plan:
                 self.overtaken |= {other.id: other for other in guarded if self._overtakes(job, uuids, other)}
                 self.protected = None if job is self.protected else self.protected
                 return True
-            if not self._make_room_for(job) and job is self.protected:
+            if not (self._let_settle(job) or self._make_room_for(job)) and job is self.protected:
                 self._keep_for(job)
         return False
 
     def could_start(self, job: Job) -> bool:
         """Whether only running jobs are in its way. Keeping GPUs for any other would just leave them idle."""
-        return not (job.spec.demand.preemptible or self.limit_on(job)) and self._empty.fits(job.spec.demand)
+        return not (job.spec.demand.preemptible or self.limit_on(job)) and self._fits_in_the_end(job)
+
+    def _fits_in_the_end(self, job: Job) -> bool:
+        """The job that it was asked for from will not end before it has."""
+        others = (other for other, _ in self.pool.jobs.values() if other.id not in job.spec.inside)
+        return (self.pool.without(others) if job.spec.inside else self._empty).fits(_at_once(job.spec.demand))
 
     def _guarded(self) -> list[Job]:
         by_age = sorted(self.line, key=arrival)
@@ -118,7 +131,7 @@ class Plan:
             bool(demand.gpus)
             and not demand.preemptible
             and within
-            and (not self._is_capped or self._empty.fits(demand))
+            and (not self._is_capped or self._fits_in_the_end(job))
         )
 
     @property
@@ -140,16 +153,32 @@ class Plan:
 
     def limit_on(self, job: Job) -> str | None:
         most, limit = self._allowance(job)
-        if most is None or job.spec.demand.gpus <= max(0, most):
+        if most is None or not job.spec.demand.gpus:
             return None
-        return f"{job.spec.user} holds {count(self._held[job.spec.uid], 'GPU')}, and the limit is {limit}"
+        if job.spec.demand.gpus > most:
+            held = self._held[job.spec.uid]
+            return f"{job.spec.user} holds {count(held, 'GPU')}, and the limit is {limit}" + _ASK_ADMIN * (not held)
+        for other in () if job.spec.inside else self._large:
+            if self._comes_before(other, job) and job.spec.demand.gpus + other.spec.demand.gpus > most:
+                return f"{job.spec.user}'s limit of {limit} is being saved for job {other.ref}"
+        return None
+
+    def _comes_before(self, large: Job, job: Job) -> bool:
+        """Under a limit, one's own small jobs could otherwise starve a large one."""
+        ours, theirs, policy = job.spec.demand, large.spec.demand, self._table.policy
+        if large.spec.uid != job.spec.uid or theirs.gpus <= ours.gpus:
+            return False
+        overdue = arrival(large) < arrival(job) and self._now.wall - large.submitted >= policy.overtake
+        allowed = theirs.gpus <= (policy.limits_for(large.spec).gpus_per_user or theirs.gpus)
+        return (theirs.priority, overdue) > (ours.priority, False) and allowed and self._fits_in_the_end(large)
 
     def binding(self, job: Job) -> list[Keep]:
         """None binds a script that holds GPUs, or it and the job that they are kept for could wait for each other."""
         if any(id in self._table.state.running for id in job.spec.inside):
             return []
         end = forecast.latest_end(self._table, job, self._now.uptime)
-        return [keep for keep in self.keeps if keep.job is not job and not end <= keep.until < math.inf]
+        keeps = (keep for keep in self.keeps if not (keep.lent and job.spec.demand.preemptible))
+        return [keep for keep in keeps if keep.job is not job and not end <= keep.until < math.inf]
 
     def barred(self, job: Job) -> dict[str, Job]:
         return {uuid: keep.job for keep in self.binding(job) for uuid in keep.uuids} if self.keeps else {}
@@ -161,28 +190,41 @@ class Plan:
     def _may_start(self, job: Job) -> bool:
         return self.pool.fits(job.spec.demand, self.barred(job)) and not self.kept_resources(job)
 
-    def _keep(self, job: Job, uuids: list[str], then: Pool, until: float) -> None:
+    def _keep(self, job: Job, uuids: list[str], then: Pool, until: float, *, lent: bool = False) -> None:
         spare = then.left.copy()
         spare.subtract(job.spec.demand.needs)
-        self.keeps.append(Keep(job, frozenset(uuids), spare, until))
+        self.keeps.append(Keep(job, frozenset(uuids), spare, until, lent))
 
     def _keep_for(self, job: Job) -> None:
-        demand, ends = job.spec.demand, forecast.ends_in(self._table, self.pool, self._now)
+        demand, ends = _at_once(job.spec.demand), forecast.ends_in(self._table, self.pool, self._now)
+        ends |= {id: self._now.uptime for id in ends if self.pool.jobs[id][0].spec.demand.preemptible}
         opening = forecast.opening(self.pool, demand, ends)
         if opening is None or opening.at == math.inf:
             # Any of them may be the next to come free.
             suitable = [gpu.uuid for gpu in self.pool.gpus if demand.gpus and suits(gpu, demand)]
             free = [gpu.uuid for gpu in self.pool.usable(demand)]
-            self._keep(job, free[: demand.gpus] if len(free) >= demand.gpus else suitable, self.pool, math.inf)
+            self._keep(
+                job, free[: demand.gpus] if len(free) >= demand.gpus else suitable, self.pool, math.inf, lent=True
+            )
             return
         # Those that are in use until then are kept first, which leaves any free ones that it can spare to others.
         then = self.pool.without(self.pool.jobs[id][0] for id, end in ends.items() if end <= opening.at)
         usable = sorted((gpu.uuid for gpu in then.usable(demand)), key=lambda uuid: not self.pool.on[uuid])
-        self._keep(job, usable[: demand.gpus], then, opening.at)
+        self._keep(job, usable[: demand.gpus], then, opening.at, lent=True)
+
+    def _let_settle(self, job: Job) -> bool:
+        """Whether it waits only for its --window to pass on GPUs that are empty, and must stay so."""
+        if not job.spec.demand.window or job.spec.demand.preemptible or self.pool.short_of(job.spec.demand):
+            return False
+        usable = self.pool.usable(_at_once(job.spec.demand), self.barred(job))
+        empty = [gpu.uuid for gpu in usable if not (self.pool.on[gpu.uuid] or computing(self._table, gpu.uuid))]
+        if len(empty) >= job.spec.demand.gpus:
+            self._keep(job, empty[: job.spec.demand.gpus], self.pool, math.inf)
+        return len(empty) >= job.spec.demand.gpus
 
     def _make_room_for(self, job: Job) -> bool:
         """Whether preemptible jobs are all that is in its way. Those that have run least go first."""
-        demand, running = job.spec.demand, self._table.state.running.values()
+        demand, running = _at_once(job.spec.demand), self._table.state.running.values()
         if (
             demand.preemptible
             or not any(other.spec.demand.preemptible for other in running)
@@ -195,14 +237,13 @@ class Plan:
         order = {
             other.id: -math.inf if other.outcome or other.id in self.victims else -other.open_since for other in leaving
         }
-        if (opening := forecast.opening(self.pool, demand, order, self.barred(job))) is None:
+        if (gone := forecast.clearing(self.pool, demand, order, self.barred(job))) is None:
             return False
-        uuids, short = opening.pool.choose(demand, self.barred(job), demand.gpus), self.pool.short_of(demand)
-        for other in opening.gone:
-            in_the_way = any(hold.uuid in uuids for hold in other.holds) or other.spec.demand.needs.keys() & short
-            if in_the_way and not other.outcome:
+        for other in gone:
+            if not other.outcome:
                 self.victims.setdefault(other.id, job)
-        self._keep(job, list(uuids), opening.pool, math.inf)
+        then = self.pool.without(gone)
+        self._keep(job, list(then.choose(demand, self.barred(job), demand.gpus)), then, math.inf)
         return True
 
     def _overtakes(self, job: Job, uuids: tuple[str, ...], other: Job) -> bool:

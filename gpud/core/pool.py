@@ -37,6 +37,10 @@ class Pool:
     def _trouble(self, gpu: Gpu) -> Condition | None:
         """What is wrong with it that no job's end will mend."""
         state, found = self._table.state, unleased(self._table, gpu)
+        # The layout can be changed under a lease that is not using its GPU.
+        kin = [gpu.parent] if gpu.parent else [other.uuid for other in state.gpus.values() if other.parent == gpu.uuid]
+        if found.state == "free" and any(map(self._table.claimants, kin)):
+            return Condition("drained", "it is still leased under an earlier MIG layout")
         own = gpu.uuid in state.owners or all(self._table.job_of(t, gpu.uuid) for t in computing(self._table, gpu.uuid))
         return None if found.state == "free" or (found.state == "busy" and own and state.holders(gpu.uuid)) else found
 
@@ -78,7 +82,9 @@ class Pool:
         """Its tenants, and its memory: for each sharer the more of promised and measured, and all that is nobody's."""
         table, uuid = self._table, gpu.uuid
         if uuid in self._eased and not any(job.spec.demand.share for job in table.state.holders(uuid)):
-            return len(self.on[uuid]), sum(job.spec.demand.gpu_mem or 0 for job in self.on[uuid])
+            holds = (hold for job in table.state.holders(uuid) for hold in job.holds if hold.uuid == uuid)
+            stays = [hold.baseline for hold in holds] + [t.memory for t in table.tenants(uuid) if not t.compute]
+            return len(self.on[uuid]), sum(filter(None, stays + [job.spec.demand.gpu_mem for job in self.on[uuid]]))
         measured, holders = memory_by_job(table, uuid), table.state.holders(uuid)
         strangers = sum(table.job_of(tenant, uuid) not in holders for tenant in computing(table, uuid))
         nobodys = max(0, (table.samples[uuid].memory_used or 0) - sum(measured.get(job.id, 0) for job in holders))

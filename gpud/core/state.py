@@ -286,7 +286,7 @@ class State:
             case Overtaken():
                 job.overtaken = record.at
             case Protected():
-                self.protected = job.id
+                self.protected, job.protected = job.id, job.protected or record.at
                 self._tell(job, record.at, "protected", "what comes free is now kept for it")
             case Warned():
                 job.warned = True
@@ -305,7 +305,7 @@ class State:
                 self._occupy(job)
                 for hold in job.holds:
                     self.vacancies.pop(hold.uuid, None)
-                uid, job.overtaken = str(job.spec.uid), None
+                uid, job.overtaken, job.protected = str(job.spec.uid), None, None
                 self.shares[uid] = fairness.served(self.shares.get(uid, Share()), job.spec.demand.gpus, record.at)
                 self.protected = 0 if self.protected == job.id else self.protected
                 where = f"on GPU {commas(job.indices)}" if job.holds else "with no GPU"

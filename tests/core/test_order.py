@@ -179,3 +179,74 @@ def test_host_resources_are_counted_and_kept():
     assert machine.why(small) == "it needs 1 CPU, with 4 CPUs free and kept for alice #2"
     machine.exits(first)
     assert started(machine) == [large, licensed]
+
+
+def test_nothing_is_kept_for_a_script_that_waits_for_itself():
+    machine = Machine(2, overtake=0)
+    script = machine.ask(kind="request")
+    machine.reads()
+    machine.ask(kind="request", gpus=2, inside=[script])
+    other = machine.ask("bob")
+    assert started(machine) == [other]
+
+
+def test_a_pipeline_that_holds_cpus_may_take_gpus_kept_for_a_job_that_needs_them():
+    machine = Machine(2, capacity={"--cpus": 8}, overtake=0)
+    pipeline = machine.ask(gpus=0, cpus=2)
+    machine.reads()
+    machine.ask("bob", gpus=2, cpus=8)
+    step = machine.ask(inside=[pipeline])
+    assert started(machine) == [step]
+
+
+@pytest.mark.parametrize("preemptible", [False, True])
+def test_an_empty_gpu_is_left_to_settle_for_a_job_with_a_window(preemptible):
+    machine = Machine(1)
+    first = machine.ask(preemptible=preemptible)
+    machine.reads(utilization=100)
+    machine.passes("1h")
+    calm = machine.ask("bob", max_util=10, window=600)
+    machine.ask(preemptible=preemptible)
+    machine.reads()
+    machine.exits(first)
+    assert machine.reads(utilization=0) == []
+    machine.passes("10m")
+    assert started(machine) == [calm]
+
+
+def test_only_those_are_preempted_whose_end_helps():
+    machine = Machine(1, capacity={"--cpus": 10})
+    machine.reads(used="500M")
+    old = machine.ask(gpus=0, cpus=8, preemptible=True)
+    machine.reads()
+    machine.passes("1m")
+    young = machine.ask(cpus=1, preemptible=True)
+    machine.reads()
+    machine.ask("bob", gpus=0, cpus=8), machine.ask("bob", gpu_mem=80 << 30)
+    machine.reads()
+    assert (old.state, young.state) == ("ending", "running")
+
+
+def test_ones_own_small_jobs_do_not_starve_a_large_one_under_a_limit():
+    machine = Machine(8, limits=Limits(gpus_per_user=4))
+    for _ in range(4):
+        machine.ask()
+    machine.reads()
+    large = machine.ask(gpus=4)
+    while large.state == "queued":
+        machine.ask()
+        turn_over(machine)
+        assert machine.clock <= 28 * HOUR
+
+
+def test_kept_gpus_are_lent_only_on_terms_that_hold():
+    machine = Machine(3, overtake=0)
+    running = machine.ask(time=HOUR)
+    machine.reads()
+    large, short, spare = machine.ask(gpus=3), machine.ask(time=60), machine.ask(preemptible=True)
+    assert started(machine) == [short, spare]
+    with pytest.raises(Refusal, match="kept for alice #2"):
+        changes.update(machine.table, short, changes.Change(time=9 * HOUR), "alice", False, machine.now)
+    machine.exits(running), machine.exits(short), machine.reads()
+    machine.exits(spare)
+    assert (spare.state, started(machine)) == ("cancelled", [large])

@@ -1,10 +1,13 @@
 """Which GPU a job gets, and what happens to one that misuses it."""
 
+from dataclasses import replace
+
 import pytest
 
 from gpuctl.units import GIB
 from gpuctl.wire import Refusal
-from gpud.core import changes
+from gpud.core import changes, health
+from gpud.core.model import Need, Tenant
 from gpud.core.policy import Idle
 from tests.support.story import Machine
 
@@ -154,3 +157,40 @@ def test_what_is_not_idle(changes):
     for _ in range(3):
         after(machine, "1h", **changes)
     assert (machine.told(job), job.state) == ([], "running")
+
+
+def test_only_as_many_idle_jobs_are_reclaimed_as_help():
+    machine = Machine(4, idle=Idle(warn=60, reclaim=60), capacity={"licence": 1})
+    jobs = [machine.ask(gpus=0, res=(Need("licence"),)), *(machine.ask() for _ in range(4))]
+    machine.reads(), machine.reads()
+    machine.commit([health.drain(machine.table, ("0",), False, False, "", "root", machine.now)])
+    machine.ask("bob"), machine.ask("carol", res=(Need("licence"),))
+    for _ in range(5):
+        after(machine, "1m")
+    assert [job.state for job in jobs[1:]] == ["running", "ending", "running", "running"]
+
+
+def test_an_overrun_counts_on_each_gpu_and_spares_a_neighbours_container():
+    machine = Machine(2, "24G")
+    wide = machine.ask(gpus=2, share=True, gpu_mem=5 * GIB)
+    machine.reads()
+    for gpu in "01":
+        machine.ask("bob", gpu_ids=(gpu,), share=True, gpu_mem=10 * GIB)
+    machine.reads()
+    tenants = (Tenant(1, 6 * GIB, lineage=wide.lease.holders), Tenant(2, 10 * GIB))
+    for _ in range(3):
+        after(machine, "1m", tenants=tenants, memory_used=16 * GIB)
+    assert wide.state == "running"
+    machine.uses(1, [(wide, "23G")])
+    assert wide.state == "ending"
+
+
+def test_a_slice_is_not_leased_while_its_gpu_still_is():
+    machine = Machine("mig")
+    sliced = machine.samples
+    machine.samples = [replace(sample, mig=False) for sample in sliced if not sample.gpu.parent]
+    machine.reads()
+    assert where(machine, gpu_ids=("1",)) == [1]
+    machine.samples = sliced
+    machine.reads()
+    assert where(machine, types=("1g",)) == []
