@@ -6,7 +6,6 @@ from datetime import date, datetime, time, timedelta
 from typing import Any
 
 from gpuctl import client
-from gpuctl.views import listing
 
 Job = dict[str, Any]
 
@@ -26,7 +25,8 @@ def ended(user: str | None, since: float | None, tasks: bool, most: int | None =
 
 def jobs_since(user: str | None, since: float) -> Iterator[Job]:
     """Those that run, and those that have. The live ones are fetched first, so that none is missed as it ends."""
-    live = {job["id"]: job for job in listing.fetch(False, None)["jobs"] if user in (None, job["user"])}
+    found = client.call("ls", {"limit": 0, "begun": True})["jobs"]
+    live = {job["id"]: job for job in found if user in (None, job["user"])}
     for job in ended(user, since, tasks=True):
         live.pop(job["id"], None)
         yield job
@@ -76,20 +76,30 @@ def _period(moment: float, by: str) -> tuple[str | None, float]:
     return name, datetime.combine(following, time()).timestamp()
 
 
-def report(jobs: Iterator[Job], by: str, since: float, until: float) -> list[Row]:
+def _count(job: Job, rows: dict[tuple[str, str, str], Row], by: str, since: float, until: float) -> None:
     """A job counts in each period in which it ran, and its wait in the one in which it first started."""
-    rows: dict[tuple[str, str, str], Row] = {}
+    held: dict[str | None, float] = {}
+    for stint in job["stints"]:
+        at, end = max(since, stint["begun"]), min(until, stint["ended"])
+        while at < end:
+            period, boundary = _period(at, by)
+            held[period] = held.get(period, 0) + (min(end, boundary) - at) * len(stint["gpus"])
+            at = boundary
+    name = job["name"] if by == "name" else None
+    for number, (period, seconds) in enumerate(held.items()):
+        first = job["stints"][0]["begun"]
+        row = rows.setdefault((period or "", job["user"], name or ""), Row(period, job["user"], name))
+        row.add(job, seconds, first - job["submitted"] if number == 0 and first >= since else None)
+
+
+def reports(jobs: Iterator[Job], groups: tuple[str, ...], since: float, until: float) -> dict[str, list[Row]]:
+    """One for each way of grouping, in one pass."""
+    tables: dict[str, dict[tuple[str, str, str], Row]] = {by: {} for by in groups}
     for job in jobs:
-        held: dict[str | None, float] = {}
-        for stint in job["stints"]:
-            at, end = max(since, stint["begun"]), min(until, stint["ended"])
-            while at < end:
-                period, boundary = _period(at, by)
-                held[period] = held.get(period, 0) + (min(end, boundary) - at) * len(stint["gpus"])
-                at = boundary
-        name = job["name"] if by == "name" else None
-        for number, (period, seconds) in enumerate(held.items()):
-            first = job["stints"][0]["begun"]
-            row = rows.setdefault((period or "", job["user"], name or ""), Row(period, job["user"], name))
-            row.add(job, seconds, first - job["submitted"] if number == 0 and first >= since else None)
-    return [rows[key] for key in sorted(rows)]
+        for by, rows in tables.items():
+            _count(job, rows, by, since, until)
+    return {by: [rows[key] for key in sorted(rows)] for by, rows in tables.items()}
+
+
+def report(jobs: Iterator[Job], by: str, since: float, until: float) -> list[Row]:
+    return reports(jobs, (by,), since, until)[by]

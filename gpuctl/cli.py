@@ -319,3 +319,31 @@ def drain(
     line.clear()
     if reply["closed"] is False:
         raise Refusal("cannot let go of the driver: it hangs", "the GPUs are drained; the machine may need a reboot")
+
+
+@app.command()
+def web(
+    port: Annotated[str | None, typer.Option(metavar="N", help="On loopback. Default: one of your own.")] = None,
+    socket: Annotated[str | None, typer.Option(metavar="PATH", help="Listen on a Unix socket instead.")] = None,
+) -> None:
+    """Serve a page on which to watch the GPUs and run your jobs.
+
+    It acts as you, so keep the address that it prints to yourself. Reach it from elsewhere with `ssh -L`.
+    """
+    if port is not None and socket is not None:
+        raise Refusal("cannot listen on both a port and a socket", "give --port or --socket", "usage")
+    from gpuctl.web import server
+
+    server.serve(None if port is None else options.port_number(port, "--port"), socket)
+
+
+@app.command()
+def metrics(
+    listen: Annotated[
+        str | None, typer.Option(metavar="ADDR", help="Serve them: PORT on loopback, :PORT everywhere, or HOST:PORT.")
+    ] = None,
+) -> None:
+    """Print figures of the GPUs and the queue for Prometheus."""
+    from gpuctl import metrics
+
+    metrics.show(listen)

@@ -151,14 +151,14 @@ def connect(path: str, patience: float = RESTART_SECONDS) -> Link:
         time.sleep(0.05)
 
 
-def call(verb: str, fields: Message, patience: float = RESTART_SECONDS) -> Message:
+def call(verb: str, fields: Message, patience: float = RESTART_SECONDS, timeout: float = REPLY_SECONDS) -> Message:
     """One request on a connection of its own. It is repeated if a restart cuts it off."""
     path, deadline = find_socket(), None
     while True:
         link = None
         try:
             link = connect(path, patience)
-            return link.call(verb, fields)
+            return link.call(verb, fields, timeout)
         except Down:
             raise
         except Refusal as refusal:

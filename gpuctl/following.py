@@ -35,20 +35,20 @@ def look_again(job: Message, where: Message, wait: float) -> Message:
         return job
 
 
-def _access(job: Message, verb: str) -> Message:
+def access(job: Message, verb: str) -> Message:
     if job["kind"] != "submit":
         raise Refusal(f"cannot {verb} job {ref(job)}: it has no log", "only `gpuctl submit` keeps one")
     if not job["access"] or job["uid"] != os.geteuid():
         raise Refusal(
             f"cannot {verb} job {ref(job)}: it belongs to {job['user']}", "a log is its owner's alone", "denied"
         )
-    access: Message = job["access"]
-    return access
+    found: Message = job["access"]
+    return found
 
 
 def logs(where: Message, follow: bool, tail: int | None) -> None:
     job = look(where)
-    path = _access(job, "read the log of")["log"]
+    path = access(job, "read the log of")["log"]
     if not (job["tasks"] and with_task(path, 0) != path):
         if not _print_log(where, job, follow, tail):
             job = look(where)
@@ -81,7 +81,7 @@ def _print_log(where: Message, job: Message, follow: bool, tail: int | None) -> 
 
 def attach(where: Message) -> None:
     job = look(where)
-    if not _access(job, "attach to")["terminal"] or job["ended"]:
+    if not access(job, "attach to")["terminal"] or job["ended"]:
         logs(where, follow=True, tail=None)
         return
     if job["tasks"]:

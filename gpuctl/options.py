@@ -37,6 +37,12 @@ def whole(text: str) -> int:
     return int(text)
 
 
+def port_number(text: str, option: str) -> int:
+    if not (is_whole(text.strip()) and int(text) < 1 << 16):
+        raise Refusal(f"{option}: cannot read {text!r} as a port", "give a number up to 65535, or 0 for any", "usage")
+    return int(text)
+
+
 def valid_text(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
@@ -193,6 +199,7 @@ OPTIONS: dict[str, tuple[Option, ...]] = {
         Option("--mine", "List only your own jobs."),
         Option("--free", "Print only the numbers of the free GPUs."),
         Option("--all", "List the whole queue, however long."),
+        Option("--watch", "Keep the screen up to date, with bars and sparklines. q quits."),
     ),
 }
 TAKE_COMMAND = ("run", "submit")

@@ -35,12 +35,12 @@ def _host(job: Message, key: str, show: Callable[[int], str]) -> str | None:
     return (job["demand"][key] and show(job["demand"][key]) + (f", {how}" if job["pid"] else "")) or None
 
 
-def render(job: Message, now: float) -> str:
+def facts(job: Message, now: float) -> list[list[str]]:
     started, until, limit = job["started"], job["ended"] or now, job["demand"]["time"]
     used = job["gpu_seconds_used"]
     request = job["kind"] in ("request", "adopt")
     held = "its script holds the GPUs until it releases them or ends" if request and job["state"] == "ending" else ""
-    facts = {
+    known = {
         "job": ref(job) + (f" (id {job['id']})" if job["sweep"] not in (None, job["id"]) else ""),
         "name": job["name"],
         "user": job["user"],
@@ -73,7 +73,11 @@ def render(job: Message, now: float) -> str:
         "GPU use": None if used is None else f"{used / (job['gpu_seconds'] or 1):.0%}",
         "energy": None if job["energy"] is None else f"{job['energy'] / 3.6e6:.3f} kWh",
     }
-    lines = table([[label, str(value)] for label, value in facts.items() if value is not None], None)
+    return [[label, str(value)] for label, value in known.items() if value is not None]
+
+
+def render(job: Message, now: float) -> str:
+    lines = table(facts(job, now), None)
     if job.get("events"):
         lines += ["", *table([[moment(event["time"]), event["text"]] for event in job["events"]], None)]
     return "\n".join(lines) + "\n"

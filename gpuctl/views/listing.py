@@ -18,6 +18,13 @@ _NOISE = ("NVIDIA", "GeForce", "Tesla", "Generation", "HBM3", "HBM3e", "(simulat
 
 
 def ls(values: Values) -> None:
+    if values["watch"]:
+        if other := next((name for name in ("json", "free", "all") if values[name]), None):
+            raise Refusal(f"cannot use --watch with --{other}", "leave out one of them", "usage")
+        from gpuctl.views import watch
+
+        watch.watch(values["mine"])
+        return
     if values["free"] and values["json"]:
         raise Refusal("cannot use --free with --json", 'in the JSON, a free GPU has "state": "free"', "usage")
     limit = 0 if values["free"] else None if values["all"] or values["json"] else QUEUE_CUT
@@ -36,7 +43,8 @@ def ls(values: Values) -> None:
 
 def fetch(mine: bool, limit: int | None) -> Message:
     """The GPUs, the running jobs, and `limit` of the queued ones; all of them for None."""
-    listing = client.call("ls", {"mine": mine, "limit": limit, "fold": limit is not None})
+    cut = {} if limit is None else {"limit": limit, "fold": True, "line": 0}
+    listing = client.call("ls", {"mine": mine, **cut})
     jobs = {job["id"]: job for job in listing["jobs"]}
     while limit is None and listing["more"]:
         page = client.call("ls", {"mine": mine, "after": listing["after"]})
@@ -46,23 +54,34 @@ def fetch(mine: bool, limit: int | None) -> Message:
 
 
 def render(listing: Message, width: int) -> str:
-    gpus, parts = listing["gpus"], []
-    if gpus:
-        refs = {
-            job["id"]: ref(job) + (f", idle {format_time(int(job['idle']))}" if job["idle"] else "")
-            for job in listing["jobs"]
-        }
-        rows = [["GPU", "MODEL", "MEMORY", "USE", "STATE", "WHO"], *(_gpu_row(gpu, refs) for gpu in gpus)]
+    parts = []
+    if listing["gpus"]:
+        rows = [["GPU", "MODEL", "MEMORY", "USE", "STATE", "WHO"], *gpu_rows(listing)]
         parts.append(_with_overflow(rows, width, right=(2, 3)))
-    jobs = sorted((job for job in listing["jobs"] if not job["sweep"]), key=_order)
-    if jobs:
+    if jobs := in_order(listing):
         more = [f"and {listing['more']} more waiting; --all lists them"] if listing["more"] else []
-        parts.append(_job_table(jobs, listing["now"], width) + more)
-    simulated = ["these GPUs are simulated"] if any(gpu["simulated"] for gpu in gpus) else []
-    notes = [f"warning: {text}" for text in listing["warnings"] + listing["lapses"]]
-    notes += [f"note: {text}" for text in simulated + (listing["notes"] if gpus else [])]
-    parts.append([line for note in notes for line in _wrap(printable(note), width, 0)])
+        parts.append(job_table(jobs, listing["now"], width) + more)
+    parts.append([line for note in notes(listing) for line in _wrap(printable(note), width, 0)])
     return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
+
+
+def gpu_rows(listing: Message) -> list[list[str]]:
+    refs = {
+        job["id"]: ref(job) + (f", idle {format_time(int(job['idle']))}" if job["idle"] else "")
+        for job in listing["jobs"]
+    }
+    return [_gpu_row(gpu, refs) for gpu in listing["gpus"]]
+
+
+def notes(listing: Message) -> list[str]:
+    simulated = ["these GPUs are simulated"] if any(gpu["simulated"] for gpu in listing["gpus"]) else []
+    warnings = [f"warning: {text}" for text in listing["warnings"] + listing["lapses"]]
+    return warnings + [f"note: {text}" for text in simulated + (listing["notes"] if listing["gpus"] else [])]
+
+
+def in_order(listing: Message) -> list[Message]:
+    """A sweep stands for its tasks."""
+    return sorted((job for job in listing["jobs"] if not job["sweep"]), key=_order)
 
 
 def _order(job: Message) -> tuple[int, int, int]:
@@ -117,7 +136,7 @@ def _who(gpu: Message, refs: dict[int, str]) -> str:
     return "; ".join(parts)
 
 
-def _job_table(jobs: list[Message], now: float, width: int) -> list[str]:
+def job_table(jobs: list[Message], now: float, width: int) -> list[str]:
     rows = [["JOB", "USER", "STATE", "GPUS", "TIME", "COMMAND"]]
     for job in jobs:
         gpus = f"need {job['demand']['gpus']}" if job["started"] is None else commas(job["gpus"]) or "-"

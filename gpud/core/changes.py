@@ -20,12 +20,13 @@ class Change:
     held: bool | None = None
     priority: int | None = None
     keep: float | None = None
+    among_own: bool = False
 
 
 def update(table: Table, job: Job, change: Change, user: str, admin: bool, now: Now) -> list[Record]:
     """For a sweep, the change reaches each of its tasks that it suits. An admin may go beyond `max_time`."""
     what, time, held = f"cannot update job {job.ref}", change.time, change.held
-    if change == Change():
+    if change == Change(among_own=change.among_own):
         raise Refusal(f"{what}: no change was named", "give --time, --priority, --keep, --hold or --unhold", "usage")
     if not 0 <= (change.keep or 0) <= MAX_KEEP:
         raise Refusal(f"{what}: --keep is at most {format_time(MAX_KEEP)}", "ask again when that has passed", "usage")
@@ -53,7 +54,7 @@ def update(table: Table, job: Job, change: Change, user: str, admin: bool, now: 
             _keep_promise(table, each, time)
         own = replace(change, held=None) if each.lease else change
         if not each.outcome and own != Change():
-            site = own.priority if admin else None
+            site = each.spec.site_priority if change.among_own else own.priority if admin else None
             records.append(Updated(now.wall, each.id, user, own.time, own.held, own.priority, site, own.keep))
     return records
 

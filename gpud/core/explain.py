@@ -54,6 +54,11 @@ def waits(table: Table, only: set[int], now: Now) -> Iterator[Wait]:
         yield Wait(job, places.get(job.id, len(state.queue)), reason, estimates.get(job.id))
 
 
+def line(table: Table, now: Now) -> list[Job]:
+    """The jobs in the queue, by their places."""
+    return _order(table, Plan(table, now)) if table.state.queue else []
+
+
 def _order(table: Table, plan: Plan) -> list[Job]:
     """The likely order: those that start, then one from each lane in turn, higher priorities first."""
     queue = table.state.queue

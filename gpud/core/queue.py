@@ -46,8 +46,8 @@ class Queue:
         lane = self._lanes[job.spec.uid][self._keys[job.id]]
         return lane, bisect_left(lane, arrival(job), key=arrival)
 
-    def lanes(self) -> list[Lane]:
-        return [lane for lanes in self._lanes.values() for lane in islice(lanes.values(), MAX_LANES)]
+    def lanes(self, most: int | None = MAX_LANES) -> list[Lane]:
+        return [lane for lanes in self._lanes.values() for lane in islice(lanes.values(), most)]
 
     def __iter__(self) -> Iterator[Job]:
         return iter(sorted((j for lanes in self._lanes.values() for lane in lanes.values() for j in lane), key=arrival))

@@ -60,7 +60,7 @@ async def update(call: Call, request: requests.Update) -> Message:
     parts, job = call.parts, intake.job_at(call, requests.Ref(request.job, request.task), "update")
     await _require_say(call, job, "update")
     user, admin = await call.user(), await call.is_admin()
-    change = changes.Change(request.time, request.held, request.priority, request.keep)
+    change = changes.Change(request.time, request.held, request.priority, request.keep, request.among_own)
     if records := changes.update(parts.table, job, change, user, admin, procfs.now()):
         parts.ledger.promise(*records)
     return parts.audience.standing(job)

@@ -13,6 +13,7 @@ from gpud.server.connection import Connection
 from gpud.server.enforcer import Enforcer
 from gpud.server.granter import Granter
 from gpud.server.ledger import Ledger
+from gpud.server.tally import Tally
 from gpud.settings import Settings
 from gpud.store.launches import Launches
 
@@ -25,6 +26,7 @@ class Parts:
     accounts: Accounts
     enforcer: Enforcer
     launches: Launches
+    tally: Tally
     log_prefix: bytes | None  # where logs go by default, if not to their owner's home
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # pulsed at each record
     starting: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while a job is being contained

@@ -33,6 +33,7 @@ from gpud.server.launcher import Launcher
 from gpud.server.ledger import Ledger
 from gpud.server.postman import Postman
 from gpud.server.supervisor import Supervisor
+from gpud.server.tally import Tally
 from gpud.settings import Settings
 from gpud.store.store import Store
 
@@ -78,7 +79,9 @@ class Daemon:
         self._launcher = Launcher(self.ledger, self._enforcer, store.folder, options.socket, self._spawn)
         launches = self._launcher.launches
         granter = Granter(self.ledger, audience, self._launcher, self._prober, accounts, settings)
-        self._parts = Parts(self.ledger, granter, audience, accounts, self._enforcer, launches, options.log_prefix)
+        self._parts = Parts(
+            self.ledger, granter, audience, accounts, self._enforcer, launches, Tally(self.ledger), options.log_prefix
+        )
         self._postman = Postman(self.ledger, launches, lambda: granter.settings, self._spawn)
         self._supervisor = Supervisor(self.ledger, self._spawn)
         self.ledger.listeners.append(self._on_record)

@@ -10,6 +10,7 @@ from gpud.devices.prober import Prober
 from gpud.host import procfs
 from gpud.host.accounts import Accounts
 from gpud.server.audience import Audience
+from gpud.server.gauges import Gauges
 from gpud.server.launcher import Launcher
 from gpud.server.ledger import Ledger
 from gpud.settings import Settings
@@ -36,6 +37,7 @@ class Granter:
         self._next: asyncio.Future[None] = self._loop.create_future()  # done after the next reading to begin
         self._begun: float | None = None
         self._recheck = FIRST_RECHECK
+        self.gauges = Gauges()
         ledger.listeners.append(self._on_record)
 
     def _on_record(self, record: Record) -> None:
@@ -109,6 +111,7 @@ class Granter:
 
         now = procfs.now()
         self._ledger.record(readings.observe(table, reading, before_event, now))
+        self.gauges.take_in(table.samples, now.wall)
         self._ledger.record(readings.news(table, now) + trespass.news(table, now))
         schedule.expire_offers(table, now)
         self._ledger.record(conduct.review(table, now))

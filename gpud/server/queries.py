@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import suppress
 
+from gpud.core import explain
 from gpud.core.model import EventFilter, JobFilter
 from gpud.host import procfs
 from gpud.server import requests, views
@@ -19,18 +20,22 @@ def _page(limit: int | None) -> int:
 
 
 async def ls(call: Call, request: requests.Ls) -> Message:
-    """The first page has every running job. `after` and `limit` page through those that wait."""
+    """The first page has every running job. `after` or `line`, and `limit`, page through those that wait."""
     table = call.parts.table
-    if not request.after:
+    if request.fresh and not request.after:
         await call.parts.granter.fresh(LS_PATIENCE)
-    state = table.state
-    live = (job for job in state.jobs.values() if job.live and (not request.mine or job.spec.uid == call.uid))
+    live = (job for job in table.state.jobs.values() if job.live and (not request.mine or job.spec.uid == call.uid))
     chosen, queue = [], []
     for job in live:
-        if job.lease or job.started or (job.parent and job.id in table.offers):
+        if job.lease or job.started or (request.begun and job.stints) or (job.parent and job.id in table.offers):
             chosen += [job] * (not request.after)
         elif job.id > request.after and not (request.fold and job.parent):
             queue.append(job)
+    if request.line is not None and request.limit != 0:
+        by_id = {job.id: job for job in queue}
+        ahead = (by_id.pop(job.parent or job.id, None) for job in explain.line(table, procfs.now()))
+        queue = [*filter(None, ahead), *by_id.values()]
+    del queue[: max(0, request.line or 0)]
     page = queue[: _page(request.limit)]
     chosen = sorted(chosen + page, key=lambda job: job.id)
     return {
@@ -78,3 +83,12 @@ async def events(call: Call, request: requests.Events) -> Message:
     more = request.tail is None and len(found) == PAGE
     after = found[-1].seq if more else state.next_event - 1
     return {"events": [views.event(event) for event in found], "more": more, "after": after}
+
+
+async def trends(call: Call, request: requests.Trends) -> Message:
+    now = procfs.now().wall
+    return call.parts.granter.gauges.view(request.since, request.until or now, request.points, now)
+
+
+async def stats(call: Call, request: requests.Stats) -> Message:
+    return {"paused": call.parts.table.paused, **call.parts.tally.view(procfs.now().wall)}

@@ -67,6 +67,7 @@ class Update:
     held: bool | None = None
     priority: int | None = None
     keep: float | None = None
+    among_own: bool = False  # even an admin's priority then counts only among the owner's jobs
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,21 @@ class Ls:
     after: int = 0
     limit: int | None = None
     fold: bool = False
+    line: int | None = None  # list those that wait in their likely order, leaving out the first so many
+    fresh: bool = True
+    begun: bool = False  # list all that have ever run, as if they ran now
+
+
+@dataclass(frozen=True)
+class Trends:
+    since: float
+    until: float | None = None
+    points: int = 120
+
+
+@dataclass(frozen=True)
+class Stats:
+    pass
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,8 @@ VERBS = {
     "show": Verb(Access.READ, requests.Show, queries.show),
     "events": Verb(Access.READ, requests.Events, queries.events),
     "history": Verb(Access.READ, requests.History, queries.history),
+    "trends": Verb(Access.READ, requests.Trends, queries.trends),
+    "stats": Verb(Access.READ, requests.Stats, queries.stats),
     "ask": Verb(Access.ACT, requests.Ask, leasing.ask),
     "take": Verb(Access.ACT, requests.Take, leasing.take),
     "withdraw": Verb(Access.ACT, requests.Withdraw, leasing.withdraw),

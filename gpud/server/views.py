@@ -242,12 +242,16 @@ def warnings(table: Table) -> list[str]:
     return [] if table.managed() else ["no GPUs: the `gpus` setting names none of this machine's"]
 
 
-def _waiting(table: Table) -> int:
+def waiting_by_user(table: Table) -> Counter[str]:
     """Each task counts, whether or not it is a job yet."""
     state = table.state
-    plain_jobs = len(state.queue) + len(state.parked) - len(state.tasks)
-    split = sum(not task.lease for tasks in state.tasks.values() for task in tasks.values())
-    return plain_jobs - split + sum((_tasks(table, state.jobs[id]) or {})["waiting"] for id in state.tasks)
+    waiting = Counter(job.spec.user for job in state.parked.values() if not (job.sweep or job.parent))
+    for lane in state.queue.lanes(most=None):
+        waiting[lane[0].spec.user] += len(lane)
+    for id, tasks in state.tasks.items():
+        sweep, in_line = state.jobs[id], sum(task in state.queue for task in tasks)
+        waiting[sweep.spec.user] += (_tasks(table, sweep) or {})["waiting"] - in_line
+    return +waiting
 
 
 def status_line(table: Table) -> str:
@@ -256,7 +260,7 @@ def status_line(table: Table) -> str:
     states = Counter(condition(table, gpu).state for gpu in shown if not table.paused)
     parts = [
         f"{len(table.state.owners) + len(table.state.sharers)}/{len(shown)} GPUs leased",
-        f"{_waiting(table)} waiting",
+        f"{waiting_by_user(table).total()} waiting",
     ]
     parts += [f"{number} {state}" for state, number in states.items() if state not in ("free", "leased")]
     simulated = " (simulated)" if any(gpu.simulated for gpu in shown) else ""

@@ -1,0 +1,1 @@
+"""`web`: an unprivileged server for one person's browser. docs/web.md describes it."""

@@ -1,0 +1,131 @@
+"""Listens, says how to get in, and turns refusals into answers."""
+
+import asyncio
+import errno
+import logging
+import os
+import signal
+import socket
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from gpuctl import client, terminal
+from gpuctl.web import guard, routes
+from gpuctl.web.source import user_name
+from gpuctl.wire import MAX_SOCKET_PATH, Refusal
+
+FIRST_PORT, PORTS = 8400, 400  # each user has the same one every time, if it is free
+MAX_BODY = 1 << 24
+STATIC = Path(__file__).with_name("static")
+_STATUS = {"usage": 400, "token": 401, "foreign": 403, "denied": 403, "unknown": 404, "away": 503}
+# A machine's own table of types may be missing, or wrong.
+_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+
+
+@web.middleware
+async def _explained(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except web.HTTPRequestEntityTooLarge:
+        refusal = Refusal("cannot take so much at once", "use `gpuctl submit --file`", "usage")
+    except Refusal as raised:
+        refusal = raised
+    status = _STATUS.get(refusal.code, 409)
+    if not request.path.startswith("/api/"):
+        return web.Response(status=status, text=refusal.explain("gpuctl") + "\n")
+    error = {"code": refusal.code, "message": refusal.message, "hint": refusal.hint}
+    return web.json_response({"error": error}, status=status)
+
+
+def application(door: guard.Guard) -> web.Application:
+    # Read once, so that an upgrade does not give this server a newer page.
+    files = {file.name: (file.read_bytes(), _TYPES[file.suffix]) for file in STATIC.iterdir() if file.suffix in _TYPES}
+
+    async def static(request: web.Request) -> web.Response:
+        if (found := files.get(request.match_info.get("name", "index.html"))) is None:
+            raise web.HTTPNotFound
+        return web.Response(body=found[0], content_type=found[1], charset="utf-8")
+
+    async def add_headers(_: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(guard.HEADERS)
+
+    app = web.Application(middlewares=[_explained, door.check], client_max_size=MAX_BODY)
+    app.add_routes([web.get("/", static), web.get("/static/{name}", static), *routes.Routes().table()])
+    app.on_response_prepare.append(add_headers)
+    return app
+
+
+def _own_port() -> int:
+    return FIRST_PORT + os.geteuid() % PORTS
+
+
+def _on_port(port: int | None) -> socket.socket:
+    try:
+        return socket.create_server(("127.0.0.1", _own_port() if port is None else port))
+    except OSError as error:
+        if port is None:
+            return _on_port(0)
+        why = os.strerror(error.errno or 0)
+        raise Refusal(f"cannot listen on port {port}: {why}", "give another --port, or none") from None
+
+
+def _on_socket(path: str) -> socket.socket:
+    listening, mask = socket.socket(socket.AF_UNIX), os.umask(0o177)
+    try:
+        if len(os.fsencode(path)) > MAX_SOCKET_PATH:
+            raise OSError(errno.ENAMETOOLONG, "its path is too long")
+        with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
+            if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+                os.unlink(path)  # a server that was killed left it
+        listening.bind(path)
+    except OSError as error:
+        raise Refusal(f"cannot listen on {path}: {error.strerror}", "give a new name in a folder of yours") from None
+    finally:
+        os.umask(mask)
+    return listening
+
+
+async def _run(listening: socket.socket, path: str | None) -> int:
+    door, loop = guard.Guard(), asyncio.get_running_loop()
+    runner = web.AppRunner(application(door), access_log=None, handler_cancellation=True)
+    await runner.setup()
+    await web.SockSite(runner, listening).start()
+    stops: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            loop.add_signal_handler(number, stops.put_nowait, number)
+    port = _own_port() if path else listening.getsockname()[1]
+    tunnel = f"ssh -N -L {port}:{path or f'127.0.0.1:{port}'} {user_name()}@{os.uname().nodename}"
+    terminal.say(f"on your own computer, run `{tunnel}`")
+    terminal.say("then open this address, and keep it to yourself: whoever has it can run commands as you")
+    terminal.emit(f"http://127.0.0.1:{port}/?token={door.token}\n")
+    return await stops.get()
+
+
+def serve(port: int | None, path: str | None) -> None:
+    try:
+        client.call("stats", {}, 0)
+    except client.Away as away:
+        terminal.say(f"warning: {away.message}; the page will wait for it")
+    # aiohttp logs a traceback for each malformed request, which anyone here can send.
+    logging.getLogger("aiohttp.server").addFilter(lambda entry: not _is_bad_request(entry))
+    path = None if path is None else os.path.abspath(path)
+    listening = _on_socket(path) if path else _on_port(port)
+    try:
+        number = asyncio.new_event_loop().run_until_complete(_run(listening, path))
+    finally:
+        if path:
+            with suppress(OSError):
+                os.unlink(path)
+    # No orderly shutdown: a thread may be waiting for a hung disk or daemon.
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def _is_bad_request(entry: logging.LogRecord) -> bool:
+    return bool(entry.exc_info and isinstance(entry.exc_info[1], HttpProcessingError | ConnectionError))

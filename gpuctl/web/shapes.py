@@ -1,0 +1,43 @@
+"""The daemon's answers as the page wants them: short, and in the words of the terminal."""
+
+import os
+
+from gpuctl.following import Message
+from gpuctl.terminal import shorten
+from gpuctl.units import printable
+from gpuctl.views import job as job_view
+from gpuctl.views import listing as plain
+from gpuctl.views.text import command_line, progress, ref
+
+MAX_TEXT = 300
+_AS_THEY_ARE = "id user kind state reason place estimate idle gpus submitted started ended exit_code signal tasks"
+
+
+def row(job: Message) -> Message:
+    return {
+        **{key: job[key] for key in _AS_THEY_ARE.split()},
+        "ref": ref(job),
+        "mine": job["uid"] == os.geteuid(),
+        "name": job["name"] and printable(job["name"]),
+        "command": printable(shorten(command_line(job["command"][:MAX_TEXT]), MAX_TEXT)),
+        "wanted": job["demand"]["gpus"],
+        "progress": job["tasks"] and progress(job["tasks"]),
+        "use": job["gpu_seconds_used"] and job["gpu_seconds_used"] / (job["gpu_seconds"] or 1),
+    }
+
+
+def overview(listing: Message) -> Message:
+    jobs = {job["id"]: job for job in listing["jobs"]}
+    gpus = [
+        {**gpu, "label": cells[0], "model": cells[1], "holders": [row(jobs[id]) for id in gpu["jobs"] if id in jobs]}
+        for gpu, cells in zip(listing["gpus"], plain.gpu_rows(listing), strict=True)
+    ]
+    rows = list(map(row, plain.in_order(listing)))
+    return {"now": listing["now"], "gpus": gpus, "jobs": rows, "more": listing["more"], "notes": plain.notes(listing)}
+
+
+def whole_job(reply: Message) -> Message:
+    job = reply["job"]
+    facts = [(label, printable(text)) for label, text in job_view.facts(job, reply["now"])]
+    more = {key: job[key] for key in ("events", "stints", "sweep", "task", "log")}
+    return {**row(job), **more, "facts": facts, "now": reply["now"]}

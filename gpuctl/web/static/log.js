@@ -1,0 +1,78 @@
+// A window on a job's log. It follows the end, until the reader scrolls or pages away from there.
+
+import { isOutage, poll, query, request, token, within } from "./api.js";
+import { h, heading, update } from "./dom.js";
+import { Screen } from "./screen.js";
+
+const MAX_LINES = 2500;
+const bytes = (n) => (n < 2 ** 10 ? `${n} bytes` : n < 2 ** 20 ? `${(n / 2 ** 10).toFixed(1)}K` : `${(n / 2 ** 20).toFixed(1)}M`);
+
+export function logView(ref, signal) {
+  const box = h("div.log", { tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Log" });
+  const [screen, status] = [new Screen(box), h("p.dim")];
+  // `marks` are the places at which the top may be cut off: a byte of the file, and its line on the screen.
+  let [marks, end, file, following, atEnd, turn] = [[], null, null, true, true, 0];
+
+  async function load(fields, toTop = false) {
+    const mine = ++turn;
+    let reply;
+    try {
+      reply = await request(query(`jobs/${ref}/log`, fields), within());
+    } catch (error) {
+      const words = error.code === "no-log" ? "There is no log yet." : `${error.message}; ${error.hint}`;
+      if (!isOutage(error)) update(status, words);
+      return;
+    }
+    if (mine !== turn || (fields.following && !following)) return;
+    const [begin, size] = ["Log-Begin", "Log-Size"].map((name) => Number(reply.headers.get(name)));
+    if (!fields.following || begin !== end || file !== reply.headers.get("Log-File")) {
+      screen.clear();
+      marks = [];
+    }
+    if (marks.at(-1)?.line !== screen.row) marks.push({ begin, line: screen.row });
+    screen.write(reply.bytes);
+    [end, file] = [begin + reply.bytes.byteLength, reply.headers.get("Log-File")];
+    while (screen.lines.length > MAX_LINES && marks.length > 1) {
+      const dropped = marks[1].line;
+      screen.dropFirst(dropped);
+      marks = marks.slice(1).map((mark) => ({ ...mark, line: mark.line - dropped }));
+    }
+    atEnd = end >= size;
+    box.scrollTop = toTop ? 0 : box.scrollHeight;
+    buttons.Start.disabled = buttons.Earlier.disabled = marks[0].begin === 0;
+    buttons.Later.disabled = atEnd;
+    const part = marks[0].begin || !atEnd ? `${bytes(marks[0].begin)} to ${bytes(end)} of ` : "";
+    update(status, size ? part + bytes(size) : "The log is empty so far.");
+  }
+
+  function follow(on) {
+    following = on;
+    buttons.Follow.ariaPressed = String(on);
+  }
+
+  const turns = {
+    Start: () => load({ after: 0 }, true),
+    Earlier: () => load({ before: marks[0].begin }),
+    Later: () => load({ after: end }, true),
+    Follow: () => following && load({}),
+  };
+  const buttons = Object.fromEntries(Object.entries(turns).map(([text, go]) => {
+    const onclick = () => {
+      follow(text === "Follow" && !following);
+      go();
+    };
+    return [text, h("button", { onclick, disabled: text !== "Follow" }, text)];
+  }));
+  box.addEventListener("scroll", () => {
+    const atBottom = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+    if (!atBottom || atEnd) follow(atBottom);
+    if (!atBottom) buttons.Later.disabled = false;
+  });
+  const secret = h("input", { type: "hidden", name: "token" });
+  const form = { method: "post", action: `/api/jobs/${ref}/download`, onsubmit: () => (secret.value = token()) };
+  const download = h("form", form, secret, h("button", null, "Download"));
+
+  follow(true);
+  poll(signal, 0.5, null, () => following && load(file ? { after: end, following: file } : {}));
+  return [heading("Log", h("div.bar", null, Object.values(buttons), download)), box, status];
+}

@@ -1,0 +1,125 @@
+// As much of a terminal as logs need: colours, and the cursor movements with which progress bars redraw.
+
+import { h } from "./dom.js";
+
+const MAX_COLUMNS = 2000;
+const TOKEN = /\x1b\[([0-?]*)[ -/]*([@-~])|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]*[0-~]|([^\x00-\x1f\x7f]+)|[^]/g;
+const UNFINISHED = /\x1b(?:\[[0-?]{0,64}|\][^\x07\x1b\n]{0,999}\x1b?|[ -/])?$/;
+const SWITCHES = {
+  1: { bold: true }, 2: { faint: true }, 3: { italic: true }, 4: { underline: true }, 7: { inverse: true },
+  22: { bold: false, faint: false }, 23: { italic: false }, 24: { underline: false }, 27: { inverse: false },
+  39: { fore: null }, 49: { back: null },
+};
+
+function indexed(number) {
+  if (number < 16) return `var(--ansi-${number})`;
+  if (number >= 232) return `rgb(${Array(3).fill(8 + 10 * (number - 232))})`;
+  return `rgb(${[36, 6, 1].map((unit) => Math.floor((number - 16) / unit) % 6).map((level) => level && 55 + 40 * level)})`;
+}
+
+function restyled(pen, codes) {
+  while (codes.length) {
+    const code = codes.shift();
+    const layer = Math.floor(code / 10) % 2 ? "fore" : "back";
+    if (code === 0) pen = {};
+    else if (code in SWITCHES) pen = { ...pen, ...SWITCHES[code] };
+    else if (code === 38 || code === 48) {
+      pen = { ...pen, [layer]: codes.shift() === 5 ? indexed(codes.shift()) : `rgb(${codes.splice(0, 3)})` };
+    } else if (code % 10 < 8 && [3, 4, 9, 10].includes(Math.floor(code / 10))) {
+      pen = { ...pen, [layer]: indexed((code % 10) + (code >= 90 ? 8 : 0)) };
+    }
+  }
+  return pen;
+}
+
+function css(pen) {
+  const [fore, back] = pen.inverse ? [pen.back ?? "var(--log)", pen.fore ?? "var(--ansi-7)"] : [pen.fore, pen.back];
+  return [
+    fore && `color:${fore}`, back && `background:${back}`, pen.bold && "font-weight:bold", pen.faint && "opacity:.7",
+    pen.italic && "font-style:italic", pen.underline && "text-decoration:underline",
+  ].filter(Boolean).join(";");
+}
+
+export class Screen {
+  constructor(element) {
+    this.element = element;
+    this.clear();
+  }
+
+  clear() {
+    this.element.replaceChildren();
+    Object.assign(this, { lines: [], row: 0, column: 0, pen: {}, style: "", held: "", changed: new Set() });
+    this.decoder = new TextDecoder();
+  }
+
+  // A piece may end in the middle of a character, or of an escape sequence.
+  write(bytes) {
+    const text = this.held + this.decoder.decode(bytes, { stream: true });
+    this.held = UNFINISHED.exec(text.slice(-1100))?.[0] ?? "";
+    for (const [token, numbers, command, plain] of text.slice(0, text.length - this.held.length).matchAll(TOKEN)) {
+      if (plain) this.put(plain);
+      else if (command) this.obey(command, numbers.split(/[;:]/).map(Number));
+      else if (token === "\n") this.newLine();
+      else if (token === "\r") this.column = 0;
+      else if (token === "\b") this.column = Math.max(0, this.column - 1);
+      else if (token === "\t") this.column += 8 - (this.column % 8);
+    }
+    this.draw();
+  }
+
+  line() {
+    while (this.lines.length <= this.row) this.lines.push({ cells: [], styles: [], node: this.element.appendChild(h("div")) });
+    this.changed.add(this.lines[this.row]);
+    return this.lines[this.row];
+  }
+
+  newLine() {
+    this.line();
+    [this.row, this.column] = [this.row + 1, 0];
+  }
+
+  put(text) {
+    let line = this.line();
+    for (const character of text) {
+      if (this.column >= MAX_COLUMNS) {
+        this.newLine();
+        line = this.line();
+      }
+      [line.cells[this.column], line.styles[this.column++]] = [character, this.style];
+    }
+  }
+
+  obey(command, numbers) {
+    const steps = numbers[0] || 1;
+    if ("EF".includes(command)) this.column = 0;
+    if (command === "m") this.style = css((this.pen = restyled(this.pen, numbers)));
+    else if ("AF".includes(command)) this.row = Math.max(0, this.row - steps);
+    else if ("BE".includes(command)) this.row = Math.min(this.lines.length, this.row + steps);
+    else if ("CDG".includes(command)) {
+      const column = { C: this.column + steps, D: this.column - steps, G: steps - 1 }[command];
+      this.column = Math.max(0, Math.min(MAX_COLUMNS, column));
+    } else if (command === "K" || (command === "J" && !numbers[0])) {
+      const { cells, styles } = this.line();
+      if (numbers[0] === 1) for (const list of [cells, styles]) list.fill(undefined, 0, this.column + 1);
+      else cells.length = styles.length = numbers[0] ? 0 : Math.min(cells.length, this.column);
+      if (command === "J") for (const line of this.lines.splice(this.row + 1)) line.node.remove();
+    }
+  }
+
+  draw() {
+    for (const { cells, styles, node } of this.changed) {
+      const runs = [];
+      for (let at = 0; at < cells.length; at++) {
+        if (runs.at(-1)?.style !== (styles[at] ?? "")) runs.push({ style: styles[at] ?? "", text: "" });
+        runs.at(-1).text += cells[at] ?? " ";
+      }
+      node.replaceChildren(h("span", null, runs.map(({ style, text }) => (style ? h("span", { style }, text) : text))));
+    }
+    this.changed.clear();
+  }
+
+  dropFirst(number) {
+    for (const line of this.lines.splice(0, number)) line.node.remove();
+    this.row = Math.max(0, this.row - number);
+  }
+}
