@@ -1,7 +1,7 @@
 BIN := .venv/bin
 LOCK := uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header pyproject.toml
 
-.PHONY: try test test-gpu test-system deb lint bench setup lock clean
+.PHONY: try test test-gpu test-system deb lint bench screenshot setup lock clean
 
 try: ## A few jobs compete for GPUs under a private daemon
 	@tools/setup requirements.lock
@@ -27,6 +27,11 @@ lint: setup
 
 bench: setup
 	$(BIN)/python benchmarks/startup.py
+
+screenshot: setup ## Renews the README's picture, and leaves the other pages in build/shots. It needs root
+	mkdir -p build/shots
+	unshare --mount --uts $(BIN)/python -m tests.web.scene build/shots 300
+	cp build/shots/now-wide.png docs/web.png
 
 setup:
 	@tools/setup requirements-dev.lock

@@ -56,7 +56,8 @@ class Tree:
         return procfs.children(self._keeper)
 
     async def terminate(self) -> None:
-        for process in await self._scan():
+        """Parents first. A script that saw its child die before its own signal came would run its next line."""
+        for process in sorted(await self._scan(), key=lambda process: (process.start, process.pid)):
             pidfd.send(process, signal.SIGTERM, signal.SIGCONT)
 
     def kill(self) -> None:

@@ -198,3 +198,14 @@ def test_a_full_stderr_does_not_keep_the_gpu(gpud):
     job = gpud.start(1).spawn("run", "sh", "-c", script)
     assert gpud.await_state(1, "failed")["exit_code"] == 3
     assert "that the command left behind: cat" in job.communicate()[1]
+
+
+@pytest.mark.usefixtures("both_ways")
+def test_a_cancelled_script_does_not_go_on_to_its_next_line(gpud):
+    gpud.start(1)
+    steps = "for n in $(seq 60); do (sh -c 'echo >>begun; exec sleep 600'; echo >>went-on) & done; wait"
+    job = gpud.submit("sh", "-c", steps)
+    until(lambda: (begun := gpud.folder / "begun").exists() and len(begun.read_text()) == 60)
+    gpud.ok("cancel", job)
+    gpud.await_state(job, "cancelled")
+    assert not (gpud.folder / "went-on").exists()

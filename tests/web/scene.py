@@ -54,7 +54,7 @@ def stage(gpud, seconds):
     gpud.env["PATH"] += f":{folder}"
     (folder / "machine.toml").write_text("[[gpu]]\ncount = 8\n")
     gpud.tables = f'[idle]\nwarn = "{seconds / 3}s"\n'
-    gpud.start(folder / "machine.toml", socket_mode="0666")
+    gpud.start(folder / "machine.toml", socket_mode="0666", cgroups=True)
     bob, carol, dave = (as_user(USERS[name]) for name in ("bob", "carol", "dave"))
 
     gpud.ctl("wait", gpud.submit("--name", "evaluate", "sh", "-c", "echo no such checkpoint; sleep 1; exit 3"))

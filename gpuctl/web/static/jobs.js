@@ -80,7 +80,7 @@ function row(job, now) {
     h("td", null, jobLink(job.ref, job.ref)),
     h("td", null, job.user),
     h("td", null, stateBadge(job), " ", idleBadge(job)),
-    h("td", { "data-label": "GPUs" }, job.gpus.join(",") || (job.ended || job.started ? "–" : `need ${job.wanted}`)),
+    h("td", { "data-label": job.gpus.length ? "GPU" : null }, job.gpus.join(",") || (job.ended || job.started ? "–" : `need ${job.wanted}`)),
     h("td", null, time === null ? "–" : duration(time)),
     h("td.what", null,
       h(job.name ? "div.cut" : "div.cut.code", { title: job.command }, what(job)),

@@ -1,0 +1,212 @@
+"""The page, in a real browser."""
+
+import re
+import signal
+import subprocess
+import sys
+
+from playwright.sync_api import expect
+
+from tests.support.harness import as_user, finish, need_root
+from tests.web.support import Web
+
+GATED = "echo attempt $GPUD_ATTEMPT; g=gate$GPUD_JOB_ID; until [ -s $g ]; do sleep 0.02; done; echo bye; exit $(cat $g)"
+MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
+
+
+def submit(page, commands, **fields):
+    page.get_by_role("link", name="Submit", exact=True).click()
+    page.get_by_label("Commands").fill(commands)
+    for name, value in fields.items():
+        page.locator(f"[name={name}]").fill(value)
+    page.get_by_role("button", name="Submit").click()
+
+
+def row(page, job):
+    return page.locator(f'tr[data-key="{job}"]')
+
+
+def waiting(page):
+    return page.locator("tr:has(.queued) td:first-child")
+
+
+def test_a_day_in_the_lab(gpud, page):
+    title, log = page.get_by_role("heading", level=1), page.get_by_role("log")
+    expect(title).to_have_text("2 of 2 GPUs free · 0 waiting")
+    expect(page.get_by_text("Nothing runs or waits.")).to_be_visible()
+    held = gpud.hold("-n", "2")
+
+    submit(page, GATED, name="first")
+    expect(title).to_contain_text("Job 2 queued")
+    expect(page.locator(".reason")).to_contain_text("0 of 1 free; held by")
+    submit(page, "sleep 600", name="second", gpus="2")
+    expect(title).to_contain_text("Job 3 queued")
+    page.get_by_role("link", name="Now").click()
+    expect(page.get_by_role("article", name="GPU 1")).to_contain_text("#1")
+    page.get_by_role("button", name="Cancel job 3").click()
+    page.get_by_role("button", name="End it").click()
+    expect(page.get_by_role("table", name="Ended")).to_contain_text("cancelled")
+
+    finish(held)
+    row(page, 2).get_by_role("link").click()
+    expect(title).to_contain_text("Job 2 running")
+    expect(log).to_have_text("attempt 1")
+
+    gpud.kill()
+    expect(page.locator("#trouble")).to_contain_text("gpud is away")
+    gpud.open_gate(2, 3)
+    expect(log).to_contain_text("bye")
+    gpud.start()
+    expect(page.locator("#trouble")).to_be_empty()
+    expect(title).to_contain_text("Job 2 failed 3")
+    expect(page.locator("section", has_text="Events")).to_contain_text("exit status 3")
+
+    page.get_by_role("button", name="Retry").click()
+    page.get_by_role("link", name="job 4").click()
+    expect(title).to_contain_text("Job 4 running")
+    expect(page.get_by_role("img", name=re.compile(r"mean use 0%"))).to_be_visible()
+    page.get_by_role("link", name="Usage").click()
+    expect(page.locator(".lane").first.get_by_role("link").first).to_have_accessible_name(re.compile("#1 |short jobs"))
+    expect(page.get_by_role("table", name="GPU-hours by user").locator("td").nth(4)).to_have_text("3")
+
+
+def test_many_lines_run_in_the_chosen_folder_and_environment(gpud, page):
+    work = gpud.folder / "my work"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", work / ".venv"], check=True)
+    lines = "pwd\n\n# no task\npython -c 'import sys; print(sys.prefix)'"
+    submit(page, lines, folder=str(work), time="12:00")
+    expect(page.locator("form .problem")).to_contain_text("write 12h00m or 12m00s")
+    expect(page.locator("#pythons option").first).to_have_attribute("value", str(work / ".venv"))
+
+    page.reload()
+    expect(page.get_by_label("Commands")).to_have_value(lines)
+    submit(page, lines, python=".venv", time="1h")
+    expect(page.get_by_text("2/2 done").first).to_be_visible()
+    page.locator(".tasks").get_by_role("link", name="1").click()
+    expect(page.get_by_role("log")).to_have_text(str(work / ".venv"))
+    assert gpud.ok("logs", "1.0") == f"{work}\n"
+
+
+def test_markup_stays_text(gpud, page):
+    gpud.gated("--name", MARKUP, script=f"echo '{MARKUP}'; printf '\\033]8;;javascript:alert(3)\\007link\\n'")
+    gpud.submit("-n", "2", "echo", MARKUP)
+    for place, text in (
+        ("", "article"),
+        ("", 'tr[data-key="2"]'),
+        ("job/1", ".log"),
+        ("job/1", "dl"),
+        ("usage", ".lane"),
+    ):
+        page.evaluate("place => location.hash = `#/${place}`", place)
+        expect(page.locator(text).first).to_contain_text(MARKUP)
+        expect(page.locator("main img, main script, .log a")).to_have_count(0)
+
+
+def test_colours_and_progress_bars_are_drawn_as_on_a_terminal(gpud, page):
+    job = gpud.gated("-o", "out")
+    gpud.await_log(job, "attempt")
+    page.goto(f"{page.url}#/job/{job}")
+    lines = page.get_by_role("log").locator("> div")
+
+    def write(data, *expected):
+        with (gpud.folder / "out").open("ab") as out:
+            out.write(data)
+        expect(lines).to_have_text(["attempt 1", *expected])
+
+    write(b"outer 10%\r\ninner 10% and more\r", "outer 10%", "inner 10% and more")
+    write(b"inner 99%\x1b[K\x1b[A\router 20%\n\n\xff \xe2\x96", "outer 20%", "inner 99%", "\ufffd")
+    write(b"\x88 \x1b[38;2;1", "outer 20%", "inner 99%", "\ufffd \u2588")
+    write(b";2;3mrgb\x1b[0;1;31m rex\bd\x1b[m.", "outer 20%", "inner 99%", "\ufffd \u2588 rgb red.")
+    expect(lines.get_by_text("rgb", exact=True)).to_have_css("color", "rgb(1, 2, 3)")
+    expect(lines.get_by_text("red", exact=True)).to_have_css("font-weight", "700")
+    (gpud.folder / "out").write_text("begun anew\n")
+    expect(lines).to_have_text(["begun anew"])
+
+
+def test_a_long_log_is_paged_with_no_line_lost(gpud, page):
+    gpud.ok("wait", gpud.submit("seq", "2500"))
+    page.goto(f"{page.url}#/job/1")
+    lines = page.get_by_role("log").locator("> div")
+    for button, first, last in (
+        ("Earlier", 501, 1500),
+        ("Start", 1, 1000),
+        ("Later", 1001, 2000),
+        ("Follow", 1501, 2500),
+    ):
+        page.get_by_role("button", name=button).click()
+        expect(lines.first).to_have_text(str(first))
+        expect(lines.last).to_have_text(str(last))
+    with page.expect_download() as download:
+        page.get_by_role("button", name="Download").click()
+    assert download.value.path().read_text() == gpud.ok("logs", 1)
+
+
+def test_jobs_are_reordered_from_the_keyboard(gpud, page):
+    held = gpud.hold("-n", "2")
+    for _ in range(4):
+        gpud.submit("-n", "2", "sh", "-c", "echo $GPUD_JOB_ID >> order")
+    expect(waiting(page)).to_have_text(list("2345"))
+    page.get_by_role("button", name="Move job 5 up").focus()
+    for order in ("2354", "2534"):  # the focus goes with the job
+        page.keyboard.press("Enter")
+        expect(waiting(page)).to_have_text(list(order))
+    for name, order in (("4 to the front", "4253"), ("2 to the end", "4532"), ("4 down", "5432")):
+        page.get_by_role("button", name=f"Move job {name}").press("Space")
+        expect(waiting(page)).to_have_text(list(order))
+    finish(held)
+    gpud.ok("wait", 2, 3, 4, 5)
+    assert (gpud.folder / "order").read_text().split() == list("5432")
+
+
+def test_another_users_job_has_no_buttons_and_no_log(gpud, browser):
+    need_root()
+    gpud.start(2, socket_mode="0666")
+    job = gpud.gated(script="echo secret")
+    web = Web(gpud, user=as_user(61234))
+    with browser.new_page() as page:
+        page.goto(f"{web.url}#/job/{job}")
+        expect(page.get_by_text("Only root can read its log.")).to_be_visible()
+        expect(page.locator("main button")).to_have_count(0)
+    for path, body in (("log", None), ("cancel", {}), ("retry", {}), ("first", {})):
+        assert "error" in web.api(f"jobs/{job}/{path}", body)
+    assert gpud.job(job)["state"] in ("queued", "running")
+
+
+def test_it_fits_a_phone_and_follows_the_theme(gpud, page):
+    gpud.gated("--name", "x" * 200, script=f"echo {'y' * 300}")
+    gpud.submit("-n", "2", "echo", "z" * 500)
+    page.set_viewport_size({"width": 340, "height": 640})
+    for place, shown in (
+        ("", ".jobs"),
+        ("submit", "form"),
+        ("usage", ".report"),
+        ("job/1", ".log div"),
+        ("job/2", "dl"),
+    ):
+        page.evaluate("place => location.hash = `#/${place}`", place)
+        expect(page.locator(f"main {shown}").first).to_be_visible()
+        assert page.evaluate("document.documentElement.scrollWidth") == 340, place
+    light, dark = "rgb(245, 246, 248)", "rgb(18, 21, 26)"
+    expect(page.locator("body")).to_have_css("background-color", light)
+    page.emulate_media(color_scheme="dark")
+    expect(page.locator("body")).to_have_css("background-color", dark)
+    page.get_by_label("Theme").select_option("Light")
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", light)
+
+
+def test_it_says_what_is_wrong(gpud, web, page):
+    expect(page).to_have_url(f"{web.base}/")
+    page.goto(f"{web.base}/#/job/99")
+    expect(page.locator("main .problem")).to_contain_text("cannot find job 99")
+    gpud.daemon.send_signal(signal.SIGSTOP)
+    expect(page.locator("#trouble")).to_contain_text("it does not answer")
+    gpud.daemon.send_signal(signal.SIGCONT)
+    expect(page.locator("#trouble")).to_be_empty()
+
+    web.process.terminate()
+    expect(page.locator("#trouble")).to_contain_text("gpuctl web cannot be reached")
+    again = Web(gpud, "--port", web.port)
+    expect(page.locator("#trouble")).to_contain_text("token is no longer valid")
+    page.goto(again.url)
+    expect(page.get_by_role("heading", level=1)).to_contain_text("2 of 2")

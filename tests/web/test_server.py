@@ -1,0 +1,166 @@
+"""`gpuctl web` without a browser: who gets in, bad requests, and great sizes."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from gpuctl.web.timeline import Bar, merged
+from tests.support.harness import PATIENCE, as_user, assert_refused, finish, line_from, need_root
+from tests.web.support import Web
+
+READS = ["/", "/static/main.js", "/api/overview", "/api/jobs/1", "/api/jobs/1/log", "/api/places", "/api/report"]
+WRITES = ["/api/jobs", "/api/jobs/1/download", "/api/jobs/1/cancel"]
+
+
+def status(web, path, body=None, **headers):
+    with web.open(path, body, **headers) as response:
+        return response.status
+
+
+def test_only_the_token_at_this_address_gets_in(gpud, web):
+    gpud.await_log(gpud.gated(), "attempt")
+    with web.open(f"/?token={web.token}", Authorization=None) as entry:
+        cookie = entry.getheader("Set-Cookie").partition(";")[0]
+    assert web.token not in cookie
+    for path in READS + WRITES:
+        body = {"commands": "true"} if path in WRITES else None
+        for wrong in (None, "Bearer ", "Bearer é", f"Bearer {web.token[:-1]}"):
+            assert status(web, path, body, Authorization=wrong) == 401, path
+        for host in ("example.org", f"localhost.example.org:{web.port}", f"example.org:{web.port}@localhost"):
+            assert status(web, path, body, Host=host) == 403, path
+        for origin in ("http://example.org", "null", f"http://127.0.0.1:{web.port + 1}"):
+            assert status(web, path, body, Origin=origin) == 403, path
+        assert status(web, path, body, Authorization=None, Cookie=cookie) == (401 if "api" in path else 200)
+    assert status(web, "/api/jobs/1/download", "token=wrong", Authorization=None) == 401
+    assert [job["state"] for job in gpud.listing()["jobs"]] == ["running"]
+    tunnelled = {"Host": "localhost:9000", "Origin": "http://localhost:9000"}
+    assert [status(web, path, **tunnelled) for path in READS] == [200] * len(READS)
+
+
+def test_the_token_is_in_no_process_and_no_job(gpud, web):
+    job = web.submit("env; sleep 600")["job"]
+    gpud.await_log(job, "GPUD_JOB_ID")
+    seen = gpud.ok("logs", job).encode()
+    for pid in gpud.processes():
+        with suppress(OSError):
+            seen += Path(f"/proc/{pid}/cmdline").read_bytes() + Path(f"/proc/{pid}/environ").read_bytes()
+    assert b"\0web\0" in seen
+    assert web.token.encode() not in seen
+
+
+def test_it_listens_on_loopback_and_says_how_to_tunnel(web):
+    assert f"ssh -N -L {web.port}:127.0.0.1:{web.port} " in line_from(web.process.stderr)
+    listening = [line.split()[1] for line in Path("/proc/net/tcp").read_text().splitlines() if line.split()[3] == "0A"]
+    assert [address for address in listening if address.endswith(f":{web.port:04X}")] == [f"0100007F:{web.port:04X}"]
+
+
+def test_a_socket_is_private_and_is_replaced_only_when_dead(gpud):
+    gpud.start(1)
+    path = gpud.folder / "web.sock"
+    first = Web(gpud, "--socket", path)
+    assert path.stat().st_mode & 0o777 == 0o600
+    assert_refused(gpud.ctl("web", "--socket", path), 1, "in use")
+    assert_refused(gpud.ctl("web", "--socket", gpud.config), 1, "in use")
+    first.process.kill()
+    first.process.wait()
+    second = Web(gpud, "--socket", path)
+    with socket.socket(socket.AF_UNIX) as client:
+        client.connect(str(path))
+        client.sendall(f"GET /?token={second.token} HTTP/1.1\r\nHost: localhost:1\r\n\r\n".encode())
+        assert client.recv(99).startswith(b"HTTP/1.1 200")
+    second.process.terminate()
+    second.process.wait(PATIENCE)
+    assert not path.exists()
+
+
+def test_bad_input_is_explained(gpud, web):
+    assert_refused(gpud.ctl("web", "--port", web.port), 1, "in use")
+    assert_refused(gpud.ctl("web", "--port", "65536"), 2, "as a port")
+    for reply, words in (
+        (web.submit(" \n# nothing"), "cannot submit nothing"),
+        (web.submit("pyhton train.py"), "command not found"),
+        (web.submit("true\necho 'open"), "line 2"),
+        (web.submit("true", folder="/no/such"), "cannot enter the folder"),
+        (web.submit("true", python="/etc"), "no bin/python"),
+        (web.submit("true", gpus="3"), "this machine has 2"),
+        (web.submit("true", name="a\0b"), "cannot submit it"),
+        (web.submit("true", file="/etc/passwd"), "cannot use the option"),
+        (web.submit("true \ud800"), "cannot read the request"),
+        (web.api("jobs", b"[1"), "not a JSON object"),
+        (web.api("overview?skip=-1"), "whole number"),
+        (web.api("jobs/x/log"), "as a job id"),
+    ):
+        assert words in reply["error"]["message"]
+    assert not gpud.listing()["jobs"]
+    with socket.create_connection(("127.0.0.1", web.port)) as client:
+        client.sendall(b"\x16\x03\x01 not HTTP\r\n\r\n")
+        assert b"400" in client.recv(99)
+
+
+@pytest.mark.parametrize(
+    ("line", "shown", "output"),
+    [
+        ("echo 'a  b' --c=d", ["echo", "a  b", "--c=d"], "a  b --c=d\n"),
+        ("A=1 printenv A", ["-c", "A=1 printenv A"], "1\n"),
+        ('echo "$GPUD_GPUS" | cat', ["-c", 'echo "$GPUD_GPUS" | cat'], "0\n"),
+        ("echo a \\\n b", ["echo", "a", "b"], "a b\n"),
+    ],
+)
+def test_a_line_means_what_it_would_in_a_shell(gpud, web, line, shown, output):
+    job = web.submit(line)["job"]
+    assert gpud.ok("logs", "-f", job) == output
+    assert gpud.job(job)["command"][-len(shown) :] == shown
+
+
+def test_an_admin_who_reorders_does_not_pass_others(gpud):
+    need_root()
+    gpud.start(1, socket_mode="0666")
+    held = gpud.hold()
+    other = gpud.queue("true", user=as_user(61234))
+    own = gpud.submit("sleep", "600")
+    Web(gpud).api(f"jobs/{own}/first", {})
+    assert (gpud.job(own)["demand"]["priority"], gpud.job(own)["place"]) == (1, 2)
+    finish(held)
+    assert other.wait(PATIENCE) == 0
+
+
+def test_a_gigabyte_and_stalled_readers_cost_no_memory(gpud, web):
+    job = gpud.gated("-o", "out")
+    gpud.await_log(job, "attempt")
+    os.truncate(gpud.folder / "out", 1 << 30)
+    with (gpud.folder / "out").open("a") as out:
+        out.write("\nthe end\n")
+    web.api("overview")
+    before = web.peak_memory()
+    stalled = [web.open(f"/api/jobs/{job}/download", b"") for _ in range(10)]
+    with web.open(f"/api/jobs/{job}/log") as window:
+        assert window.read().endswith(b"the end\n")
+    assert gpud.ctl("run", "true").returncode == 0
+    assert sum(map(len, iter(lambda: stalled[0].read(1 << 20), b""))) == (1 << 30) + 9
+    assert web.peak_memory() - before < 64 << 20
+    for response in stalled:
+        response.close()
+
+
+def test_a_long_queue_is_listed_by_pages_in_its_order(gpud, web):
+    gpud.hold("-n", "2")
+    batch = {"log": b"/dev/null"}
+    for number in range(120):
+        demand = {"priority": int(number == 100)}
+        gpud.call("submit", key=str(number), command=[b"true"], cwd=b"/", batch=batch, payload=b"", demand=demand)
+    pages = [web.api(f"overview?skip={skip}") for skip in (0, 50, 100)]
+    assert [(page["more"], page["waiting"]) for page in pages] == [(70, 120), (20, 120), (0, 120)]
+    assert [job["id"] for page in pages for job in page["jobs"][1:]] == [102, *range(2, 102), *range(103, 122)]
+    assert "\n102 " in gpud.ok("ls")
+
+
+def test_only_one_users_short_neighbours_are_merged_in_the_timeline():
+    def bar(begun, ended, user="alice"):
+        return Bar(begun, ended, 0, user, "1", "", None)
+
+    bars = [bar(0, 1), bar(1, 2), bar(2, 3, "bob"), bar(3, 4), bar(4, 50), bar(50, 51), bar(90, 91)]
+    spans = [(each.begun, each.ended, each.jobs) for each in merged(bars, least=5)]
+    assert spans == [(0, 4, 3), (2, 3, 1), (4, 50, 1), (50, 51, 1), (90, 91, 1)]
