@@ -1,7 +1,7 @@
 BIN := .venv/bin
 LOCK := uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header pyproject.toml
 
-.PHONY: try test test-gpu test-system deb lint bench screenshot setup lock clean
+.PHONY: try test test-gpu test-system test-cluster deb lint bench screenshot setup lock clean
 
 try: ## A few jobs compete for GPUs under a private daemon
 	@tools/setup requirements.lock
@@ -15,6 +15,9 @@ test-gpu: setup ## The checks that need a real NVIDIA GPU
 
 test-system: setup deb ## The package under a real systemd, in throwaway containers. It needs root
 	$(BIN)/pytest -n 2 -m system $(ARGS)
+
+test-cluster: setup ## --on, against real sshd and Slurm in namespaces of their own. It needs root
+	$(BIN)/pytest -n 4 -m cluster $(ARGS)
 
 deb: ## dist/gpud_*.deb, for the distribution that it is built on
 	@tools/deb

@@ -12,9 +12,11 @@ Job = dict[str, Any]
 GROUPS = ("user", "name", "day", "week", "month")
 
 
-def ended(user: str | None, since: float | None, tasks: bool, most: int | None = None) -> Iterator[Job]:
+def ended(
+    user: str | None, since: float | None, tasks: bool, most: int | None = None, on: str | None = None
+) -> Iterator[Job]:
     """The highest id first."""
-    request = {"user": user, "since": since, "tasks": tasks}
+    request = {"on": on, "user": user, "since": since, "tasks": tasks}
     while most is None or most > 0:
         page = client.call("history", {**request, "limit": most})
         yield from page["jobs"]
@@ -23,11 +25,11 @@ def ended(user: str | None, since: float | None, tasks: bool, most: int | None =
         request["before"], most = page["jobs"][-1]["id"], most and most - len(page["jobs"])
 
 
-def jobs_since(user: str | None, since: float) -> Iterator[Job]:
+def jobs_since(user: str | None, since: float, on: str | None = None) -> Iterator[Job]:
     """Those that run, and those that have. The live ones are fetched first, so that none is missed as it ends."""
-    found = client.call("ls", {"limit": 0, "begun": True})["jobs"]
+    found = client.call("ls", {"on": on, "limit": 0, "begun": True})["jobs"]
     live = {job["id"]: job for job in found if user in (None, job["user"])}
-    for job in ended(user, since, tasks=True):
+    for job in ended(user, since, tasks=True, on=on):
         live.pop(job["id"], None)
         yield job
     yield from live.values()

@@ -19,9 +19,9 @@ def by_id(places: list[dict[str, Any]], force: bool) -> bool:
     for where in places:
         try:
             job = client.call("cancel", {**where, "force": force})
-        except client.Away:
-            raise
         except Refusal as refusal:
+            if isinstance(refusal, client.Away) and "on" not in where:
+                raise
             terminal.complain(refusal)
             failed = True
             continue
@@ -36,7 +36,7 @@ def by_id(places: list[dict[str, Any]], force: bool) -> bool:
     return not failed
 
 
-def mine(queued: bool, name: str | None, dry_run: bool, force: bool) -> None:
+def mine(queued: bool, name: str | None, dry_run: bool, force: bool, on: str | None) -> None:
     def is_meant(job: dict[str, Any]) -> bool:
         waits = job["tasks"]["waiting"] if job["tasks"] else job["started"] is None
         named = name is None or job["name"] == name or (job["name"] and fnmatchcase(job["name"], name))
@@ -44,16 +44,17 @@ def mine(queued: bool, name: str | None, dry_run: bool, force: bool) -> None:
 
     # The last in line go first. None then starts on GPUs that another has left, or ends for want of another.
     jobs = sorted(
-        filter(is_meant, listing.fetch(True, None)["jobs"]), key=lambda job: (bool(job["started"]), -job["id"])
+        filter(is_meant, listing.fetch(True, None, on)["jobs"]), key=lambda job: (bool(job["started"]), -job["id"])
     )
+    there = f" on {on}" if on else ""
     if dry_run:
         lines = (f"{ref(job)}  {job['state']}  {job['name'] or command_line(job['command'])}" for job in jobs[::-1])
         terminal.emit("".join(printable(line) + "\n" for line in lines))
-        terminal.say(f"would cancel {count(len(jobs), 'job')}")
+        terminal.say(f"would cancel {count(len(jobs), 'job')}{there}")
         return
     done, kept = 0, True
     for at in range(0, len(jobs), BATCH):
         ids = [job["id"] for job in jobs[at : at + BATCH]]
-        reply = client.call("cancel_mine", {"jobs": ids, "queued": queued, "force": force})
+        reply = client.call("cancel_mine", {"on": on, "jobs": ids, "queued": queued, "force": force})
         done, kept = done + len(reply["jobs"]), reply["kept"]
-    terminal.say(f"cancelled {count(done, 'job')}" + ("" if kept else _UNKEPT))
+    terminal.say(f"cancelled {count(done, 'job')}{there}" + ("" if kept else _UNKEPT))

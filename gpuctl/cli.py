@@ -2,18 +2,21 @@
 
 import inspect
 import time
+from functools import partial
+from itertools import chain
 from typing import Annotated, Any
 
 import typer
 
 from gpuctl import __version__, accounting, asking, cancelling, client, following, options, submitting, terminal
 from gpuctl.main import dispatch
+from gpuctl.remote import reach, running
 from gpuctl.runner import joining
 from gpuctl.units import commas, parse_time
 from gpuctl.views import events as events_view
 from gpuctl.views import job as job_view
 from gpuctl.views import past
-from gpuctl.views.text import as_json, public
+from gpuctl.views.text import as_json, elsewhere, public
 from gpuctl.wire import Refusal
 
 app = typer.Typer(
@@ -28,6 +31,7 @@ Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
 Id = Annotated[str, typer.Argument(metavar="ID")]
 Since = Annotated[str | None, typer.Option(metavar="WHEN", help="A time ago, such as 2h, or a date.")]
 User = Annotated[str | None, typer.Option(metavar="NAME", help="Only this user's jobs.")]
+On = Annotated[str | None, typer.Option("--on", metavar="TARGET", help=options.ON.help)]
 
 HISTORY_CUT = 50
 
@@ -124,26 +128,30 @@ _add("ls", "List the GPUs, who is on them, and the queue.")
 def exec_(
     id: Id,
     words: Annotated[list[str] | None, typer.Argument(metavar="[--] [CMD]...", help="Default: your shell.")] = None,
+    on: On = None,
 ) -> None:
     """Run CMD inside a running job of yours, with its GPUs. It is ended when the job is."""
-    words = words or []
-    joining.run(options.job_id(id), words[1:] if words[:1] == ["--"] else words)
+    words, where = words or [], reach.place(id, on)
+    words = words[1:] if words[:1] == ["--"] else words
+    running.visit("exec", where, words) if "on" in where else joining.run(where, words)
 
 
 @app.command()
-def adopt(pid: Annotated[str, typer.Argument(metavar="PID")]) -> None:
+def adopt(pid: Annotated[str, typer.Argument(metavar="PID")], on: On = None) -> None:
     """Put a process of yours that is already on a GPU under a lease, and print the job's id.
 
     The lease ends with the process. gpud never signals it.
     """
+    options.refuse_elsewhere("adopt", on)
     terminal.emit(f"{client.call('adopt', {'pid': options.whole(pid)})['job']}\n")
 
 
 @app.command()
-def show(id: Id, json: Json = False) -> None:
+def show(id: Id, json: Json = False, on: On = None) -> None:
     """Show one job, live or ended, and why it waits or ended."""
-    reply = client.call("show", options.job_id(id))
-    terminal.emit(as_json(public(reply["job"])) if json else job_view.render(reply["job"], reply["now"]))
+    replies = [client.call("show", where) for where in reach.places([id], on)]
+    texts = [as_json(public(each["job"])) if json else job_view.render(each["job"], each["now"]) for each in replies]
+    terminal.emit(("" if json else "\n").join(texts))
 
 
 @app.command()
@@ -156,6 +164,7 @@ def cancel(
     force: Annotated[
         bool, typer.Option("--force", help="Skip the grace period. An admin's also ends a script's lease.")
     ] = False,
+    on: On = None,
 ) -> None:
     """End jobs, queued or running.
 
@@ -165,9 +174,10 @@ def cancel(
         hint = "give ids, or else --mine, with any of --queued, --name and --dry-run"
         raise Refusal("cannot tell which jobs to cancel", hint, "usage")
     if mine:
-        cancelling.mine(queued, name and options.valid_text(name), dry_run, force)
-    elif not cancelling.by_id(list(map(options.job_id, ids or ())), force):
-        raise typer.Exit(1)
+        done = reach.everywhere(on, partial(cancelling.mine, queued, name and options.valid_text(name), dry_run, force))
+    else:
+        done = cancelling.by_id(reach.places(ids or [], on), force)
+    raise typer.Exit(0 if done else 1)
 
 
 @app.command()
@@ -175,27 +185,29 @@ def logs(
     id: Id,
     follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until the job has ended.")] = False,
     tail: Annotated[int | None, typer.Option(metavar="N", min=0, help="Begin with the last N lines.")] = None,
+    on: On = None,
 ) -> None:
     """Print the output of a job that you submitted, or of each task of a sweep."""
-    following.logs(options.job_id(id), follow, tail)
+    for where in reach.places([id], on):
+        following.logs(where, follow, tail)
 
 
 @app.command()
-def attach(id: Id) -> None:
+def attach(id: Id, on: On = None) -> None:
     """Show the terminal of a job submitted with --tty, or else follow its log.
 
     Ctrl-B then D detaches. Ctrl-C goes to the job.
     """
-    following.attach(options.job_id(id))
+    following.attach(reach.place(id, on))
 
 
 @app.command()
-def wait(ids: Annotated[list[str], typer.Argument(metavar="ID...")]) -> None:
+def wait(ids: Annotated[list[str], typer.Argument(metavar="ID...")], on: On = None) -> None:
     """Wait until these jobs have ended.
 
     The exit status is that of the first that did not succeed: 124 at its time limit, 125 if it has none.
     """
-    raise typer.Exit(following.wait(list(map(options.job_id, ids))))
+    raise typer.Exit(following.wait(reach.places(ids, on)))
 
 
 @app.command()
@@ -206,6 +218,7 @@ def update(
     unhold: Annotated[bool, typer.Option("--unhold", help="Let it start.")] = False,
     priority: Annotated[str | None, typer.Option(metavar="N", help="Higher goes first.")] = None,
     keep: Annotated[str | None, typer.Option(metavar="TIME", help="Do not reclaim it as idle for this long.")] = None,
+    on: On = None,
 ) -> None:
     """Change a job, or every task of a sweep."""
     if hold and unhold:
@@ -213,7 +226,8 @@ def update(
     change = {"time": None if time is None else parse_time(time), "held": hold if hold or unhold else None}
     change["priority"] = None if priority is None else options.integer(priority)
     change["keep"] = None if keep is None else parse_time(keep)
-    client.call("update", {**options.job_id(id), **change})
+    for where in reach.places([id], on):
+        client.call("update", where | change)
 
 
 @app.command()
@@ -221,14 +235,23 @@ def retry(
     id: Id,
     after: Annotated[str | None, typer.Option(metavar="ID[,ID]", help="Start when these have succeeded.")] = None,
     alone: Annotated[bool, typer.Option("--alone", help="Even if a job that it was to follow failed.")] = False,
+    on: On = None,
 ) -> None:
     """Submit an ended job again, and print the new id.
 
     Of a sweep, only the tasks that did not succeed run again, if there are any.
     """
-    before = options.job_ids(after) if after is not None else [] if alone else None
-    request = {**options.job_id(id), "key": asking.new_key(), "after": before}
-    terminal.emit(f"{submitting.queue('retry', request)}\n")
+    places, ids = reach.places([id], on), []
+    if len(places) > 1:  # the parts of one sweep
+        places = [where for where in places if following.look(where)["state"] != "done"] or places
+    try:
+        for where in places:
+            there = where.get("on")
+            before = reach.beside(options.job_ids(after), there) if after is not None else [] if alone else None
+            new = submitting.queue("retry", {**where, "key": asking.new_key(), "after": before})
+            ids.append(elsewhere({"target": there}, new))
+    finally:
+        terminal.emit(commas(ids) + "\n" * bool(ids))
 
 
 def _one_format(json: bool, csv: bool) -> None:
@@ -243,12 +266,16 @@ def history(
     tasks: Annotated[bool, typer.Option("--tasks", help="List a sweep's tasks in its place.")] = False,
     json: Json = False,
     csv: Csv = False,
+    on: On = None,
 ) -> None:
     """List ended jobs. Without --since, the table has the last 50."""
     _one_format(json, csv)
     start = None if since is None else events_view.parse_since(since)
     most = None if since or json or csv else HISTORY_CUT
-    jobs = list(map(public, accounting.ended(user and options.valid_text(user), start, tasks, most)))[::-1]
+    found = reach.gathered(on, partial(accounting.ended, user and options.valid_text(user), start, tasks, most))
+    if len(found) > 1:
+        found = [sorted(chain(*found), key=lambda job: -job["ended"])[:most]]
+    jobs = list(map(public, found[0]))[::-1]
     if json or csv:
         terminal.emit(as_json({"jobs": jobs}) if json else past.history_csv(jobs))
     else:
@@ -263,6 +290,7 @@ def report(
     by: Annotated[str, typer.Option(metavar="WHAT", help="Also split by day, week, month or name.")] = "user",
     json: Json = False,
     csv: Csv = False,
+    on: On = None,
 ) -> None:
     """Add up each user's GPU-hours held and really used, energy, peak memory and waits."""
     _one_format(json, csv)
@@ -272,7 +300,8 @@ def report(
     end = float("inf") if until is None else events_view.parse_since(until, "--until")
     if end <= start:
         raise Refusal("cannot report on that time: --until is not after --since", "give an earlier --since", "usage")
-    rows = accounting.report(accounting.jobs_since(user and options.valid_text(user), start), by, start, end)
+    found = reach.gathered(on, partial(accounting.jobs_since, user and options.valid_text(user), start))
+    rows = accounting.report(chain(*found), by, start, end)
     if json:
         terminal.emit(as_json({"rows": past.report_rows(rows)}))
     else:
@@ -286,10 +315,12 @@ def events(
     user: User = None,
     tail: Annotated[int | None, typer.Option(metavar="N", min=0, max=1000, help="Only the last N.")] = None,
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
+    on: On = None,
 ) -> None:
     """Print what has happened to jobs and GPUs."""
     start = None if since is None else events_view.parse_since(since)
-    events_view.show({"since": start, "user": user and options.valid_text(user), "tail": tail}, follow, json)
+    wanted = {"on": reach.one(on), "since": start, "user": user and options.valid_text(user), "tail": tail}
+    events_view.show(wanted, follow, json)
 
 
 @app.command()
@@ -299,16 +330,19 @@ def drain(
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those who wait.")] = "",
     wait: Annotated[bool, typer.Option("--wait", help="Return when the jobs on them have ended.")] = False,
     off: Annotated[bool, typer.Option("--off", help="Put them back in service, and clear a fault.")] = False,
+    on: On = None,
 ) -> None:
     """For admins: grant nothing new on these GPUs. Running jobs go on."""
     names = [name for text in gpus or () for name in options.gpu_ids(text)]
-    reply = client.call("drain", {"gpus": names, "all": every, "off": off, "reason": options.valid_text(reason)})
+    on, reason = reach.one(on), options.valid_text(reason)
+    reply = client.call("drain", {"on": on, "gpus": names, "all": every, "off": off, "reason": reason})
     for note in reply["notes"]:
         terminal.say(note)
     line = terminal.StatusLine()
     while not off:
-        listing = client.call("ls", {"limit": 0})
-        jobs = sorted({job for gpu in listing["gpus"] if gpu["uuid"] in reply["uuids"] for job in gpu["jobs"]})
+        listing = client.call("ls", {"on": on, "limit": 0})
+        drained = (gpu for gpu in listing["gpus"] if gpu["uuid"] in reply["uuids"])
+        jobs = dict.fromkeys(elsewhere(gpu, job) for gpu in drained for job in gpu["jobs"])
         if not jobs:
             break
         if not wait:
@@ -325,11 +359,13 @@ def drain(
 def web(
     port: Annotated[str | None, typer.Option(metavar="N", help="On loopback. Default: one of your own.")] = None,
     socket: Annotated[str | None, typer.Option(metavar="PATH", help="Listen on a Unix socket instead.")] = None,
+    on: On = None,
 ) -> None:
     """Serve a page on which to watch the GPUs and run your jobs.
 
     It acts as you, so keep the address that it prints to yourself. Reach it from elsewhere with `ssh -L`.
     """
+    options.refuse_elsewhere("web", on)
     if port is not None and socket is not None:
         raise Refusal("cannot listen on both a port and a socket", "give --port or --socket", "usage")
     from gpuctl.web import server
@@ -342,8 +378,10 @@ def metrics(
     listen: Annotated[
         str | None, typer.Option(metavar="ADDR", help="Serve them: PORT on loopback, :PORT everywhere, or HOST:PORT.")
     ] = None,
+    on: On = None,
 ) -> None:
     """Print figures of the GPUs and the queue for Prometheus."""
+    options.refuse_elsewhere("metrics", on)
     from gpuctl import metrics
 
     metrics.show(listen)

@@ -152,7 +152,14 @@ def connect(path: str, patience: float = RESTART_SECONDS) -> Link:
 
 
 def call(verb: str, fields: Message, patience: float = RESTART_SECONDS, timeout: float = REPLY_SECONDS) -> Message:
-    """One request on a connection of its own. It is repeated if a restart cuts it off."""
+    """One request on a connection of its own. It is repeated if a restart cuts it off.
+
+    With the field `on`, it goes to that target instead.
+    """
+    if "on" in fields and (on := (fields := dict(fields)).pop("on")):
+        from gpuctl.remote import reach
+
+        return reach.peer(on).call(verb, fields)
     path, deadline = find_socket(), None
     while True:
         link = None

@@ -6,8 +6,8 @@ import time
 from typing import Any
 
 from gpuctl import client, logfile, terminal
-from gpuctl.units import count, readable, with_task
-from gpuctl.views.text import progress, ref
+from gpuctl.units import count, with_task
+from gpuctl.views.text import is_on_slurm, progress, ref
 from gpuctl.wire import TIME_LIMIT_STATUS, Refusal
 
 Message = dict[str, Any]
@@ -32,13 +32,13 @@ def look_again(job: Message, where: Message, wait: float) -> Message:
         if not away or client.is_gone_for_good(client.find_socket()):
             raise
         time.sleep(client.SELDOM_SECONDS if isinstance(refusal, client.Down) else LOG_SECONDS)
-        return job
+        return {**job, "reason": refusal.message} if "on" in where else job
 
 
 def access(job: Message, verb: str) -> Message:
     if job["kind"] != "submit":
         raise Refusal(f"cannot {verb} job {ref(job)}: it has no log", "only `gpuctl submit` keeps one")
-    if not job["access"] or job["uid"] != os.geteuid():
+    if not job["access"] or (job["uid"] != os.geteuid() and "target" not in job):
         raise Refusal(
             f"cannot {verb} job {ref(job)}: it belongs to {job['user']}", "a log is its owner's alone", "denied"
         )
@@ -55,8 +55,8 @@ def logs(where: Message, follow: bool, tail: int | None) -> None:
             terminal.say(f"job {ref(job)} has no log{'' if job['ended'] else ' yet'}: {job['reason'] or job['state']}")
         return
     for task in (task for first, last, step in job["tasks"]["spans"] for task in range(first, last + 1, step)):
-        each = look(place := {"job": job["id"], "task": task})
-        if each["id"] == job["id"] and (each["ended"] or not follow):
+        each = look(place := {**where, "job": job["id"], "task": task})
+        if each["id"] == job["id"] and not is_on_slurm(each) and (each["ended"] or not follow):
             return  # it is not a job yet, so no later one has started
         if each["started"] or each["attempt"] > 1 or (follow and not each["ended"]):
             terminal.emit(f"==> {ref(each)} <==\n")
@@ -67,15 +67,14 @@ def logs(where: Message, follow: bool, tail: int | None) -> None:
 
 def _print_log(where: Message, job: Message, follow: bool, tail: int | None) -> bool:
     """Whether there was one."""
-    path = job["access"]["log"]
-    follower = logfile.Follower(path, tail)
-    try:
-        found = follower.catch_up()
-        while follow and job["ended"] is None:
-            job = look_again(job, where, LOG_SECONDS)
-            found |= follower.catch_up()
-    except OSError as error:
-        raise Refusal(f"cannot read {readable(path)}: {error.strerror}", f"see `gpuctl show {ref(job)}`") from None
+    follower = logfile.Follower(job["access"]["log"], tail, where.get("on"))
+    found, behind = follower.catch_up(), False
+    while follow and (job["ended"] is None or behind):
+        job = look_again(job, where, LOG_SECONDS)
+        try:
+            found, behind = follower.catch_up() or found, False
+        except client.Away:
+            behind = True
     return found
 
 
@@ -85,7 +84,11 @@ def attach(where: Message) -> None:
         logs(where, follow=True, tail=None)
         return
     if job["tasks"]:
-        raise Refusal(f"cannot attach to job {job['id']}: it is a sweep", f"name one task, as in {job['id']}.0")
+        raise Refusal(f"cannot attach to job {ref(job)}: it is a sweep", f"name one task, as in {ref(job)}.0")
+    if "on" in where:
+        from gpuctl.remote import running
+
+        running.visit("attach", where, [])
     if not (os.isatty(0) and (tmux := shutil.which("tmux"))):
         raise Refusal("cannot attach without a terminal and tmux", f"use `gpuctl logs -f {ref(job)}`")
     line = terminal.StatusLine()

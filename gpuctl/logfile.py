@@ -3,9 +3,11 @@
 import errno
 import os
 import stat
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
-from gpuctl import terminal
+from gpuctl import client, terminal
+from gpuctl.units import readable
+from gpuctl.wire import Refusal
 
 BLOCK = 1 << 20
 
@@ -30,28 +32,42 @@ def start_of_last(log: BinaryIO, lines: int) -> int:
     return end
 
 
-class Follower:
-    """Prints what is new in a file that may not exist yet, and may be cut short or replaced."""
+def read(path: bytes, inode: int | None, at: int, tail: int | None) -> dict[str, Any]:
+    """The next block of a file that may not exist yet, and may be cut short or replaced."""
+    try:
+        # It is opened anew each time, which also makes NFS look for news.
+        with opened(path) as log:
+            info = os.fstat(log.fileno())
+            if info.st_ino != inode or info.st_size < at:
+                at = 0 if tail is None else start_of_last(log, tail)
+            log.seek(at)
+            return {"inode": info.st_ino, "size": info.st_size, "at": at, "data": log.read(BLOCK)}
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise unreadable(path, error.strerror) from None
 
-    def __init__(self, path: bytes, tail: int | None) -> None:
-        self._path, self._tail = path, tail
-        self._at = 0
-        self._inode: int | None = None
+
+def unreadable(path: bytes, why: str | None) -> Refusal:
+    return Refusal(f"cannot read {readable(path)}: {why}", "see the job with `gpuctl show`")
+
+
+class Follower:
+    """Prints what is new in a log, here or on a target."""
+
+    def __init__(self, path: bytes, tail: int | None, on: str | None) -> None:
+        self._on = on
+        self._wanted: dict[str, Any] = {"path": path, "inode": None, "at": 0, "tail": tail}
 
     def catch_up(self) -> bool:
-        """Whether the file exists."""
-        tail, self._tail = self._tail, None
-        try:
-            log = opened(self._path)
-        except FileNotFoundError:
-            return False
-        # It is opened anew each time, which also makes NFS look for news.
-        with log:
-            info = os.fstat(log.fileno())
-            if info.st_ino != self._inode or info.st_size < self._at:
-                self._inode, self._at = info.st_ino, 0 if tail is None else start_of_last(log, tail)
-            log.seek(self._at)
-            while self._at < info.st_size and (block := log.read(BLOCK)):
-                self._at += len(block)
-                terminal.emit(block)
-        return True
+        """Whether the file exists. It stops where the file ended when it began, however fast that grows."""
+        wanted, end = self._wanted, None
+        while True:
+            block = client.call("read", {**wanted, "on": self._on}) if self._on else read(**wanted)
+            wanted["tail"] = None
+            if not block:
+                return end is not None
+            terminal.emit(block["data"])
+            wanted.update(inode=block["inode"], at=block["at"] + len(block["data"]))
+            if wanted["at"] >= (end := end or block["size"]) or not block["data"]:
+                return True

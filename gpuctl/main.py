@@ -32,6 +32,14 @@ _WRAPPERS = ("run", "shell", "exec", "wait")
 def dispatch(verb: str, given: options.Values, words: list[str]) -> NoReturn:
     """Carry out a verb of the options table, whichever parser read it."""
     values = options.read_values(verb, given)
+    if values["on"]:
+        from gpuctl.remote import verbs
+
+        verbs.dispatch(verb, given, values, words)
+        os._exit(0)
+    options.refuse_slurm_options(values)
+    if values.get("dry_run"):
+        raise Refusal("cannot use --dry-run here: it shows what --on would do", "name a target with --on", "usage")
     if verb in ("run", "shell"):
         from gpuctl.runner import front
 
@@ -57,6 +65,10 @@ def main() -> None:
     try:
         if parsed := options.parse(arguments):
             dispatch(*parsed)
+        if arguments == ["agent"]:
+            from gpuctl.remote import agent
+
+            agent.serve()
         from gpuctl import cli
 
         cli.app(arguments, prog_name="gpuctl")

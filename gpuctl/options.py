@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from typing import Any
 
     Values = dict[str, Any]
+else:
+    Values = dict
 
 
 class Option:
@@ -71,7 +73,25 @@ def job_id(text: str) -> Values:
 
 
 def job_ids(text: str) -> list[Values]:
-    return [job_id(word) for item in _items(text) for word in item.split()]
+    """A job elsewhere, "gpu2:12", also has the field `on`."""
+    words = (word.removeprefix("#").rpartition(":") for item in _items(text) for word in item.split())
+    return [job_id(id) | {"on": target(on)} if colon else job_id(id) for on, colon, id in words]
+
+
+def target(text: str) -> str:
+    """A name that is safe to hand to ssh, or several with commas. Only remote/targets.py knows what it stands for."""
+    for name in (names := text.strip().split(",")):
+        plain = name.isascii() and all(c.isalnum() or c in "._-@:+" for c in name)
+        if not (name and plain) or name.startswith("-") or "@-" in name:
+            hint = "give an SSH host or a name from targets.toml; it cannot begin with a dash, or hold a space"
+            raise Refusal(f"cannot use {name!r} as a target", hint, "usage")
+    return ",".join(dict.fromkeys(names))
+
+
+def slurm_argument(text: str) -> str:
+    if not (text.startswith("-") and text.isprintable()):
+        raise Refusal(f"cannot pass on {text!r}", "give one option whole, as in --slurm-arg=--qos=high", "usage")
+    return text
 
 
 def integer(text: str) -> int:
@@ -174,10 +194,17 @@ DEMAND = (
     Option("--mail", "Tell these addresses. Default: $GPUD_MAIL, else your account.", "ADDRESS", mail_addresses),
     Option("--webhook", "Tell this address, by POST. Default: $GPUD_WEBHOOK.", "URL", webhook_url),
 )
-BATCH = (
-    Option("-o --output", "Append its output here. Default: ~/.local/state/gpud/logs/HOST-ID.log.", "FILE", _path),
+ON = Option("--on", "On this SSH host, pool of hosts or Slurm cluster.", "TARGET", target)
+PLACE = (
     Option("--chdir", "Run it in this folder.", "DIR", _path),
     Option("--env", "Set a variable for it. May be repeated.", "K=V", variable, many=True),
+    ON,
+    Option("--nodes", "On Slurm: run it once on each of N nodes. The demand is for each.", "N", whole),
+    Option("--slurm-arg", "On Slurm: one more option. May be repeated.", "ARG", slurm_argument, many=True),
+    Option("--dry-run", "With --on: only print the Slurm script, or the hosts that would get it."),
+)
+BATCH = (
+    Option("-o --output", "Append its output here. Default: ~/.local/state/gpud/logs/HOST-ID.log.", "FILE", _path),
     Option("--after", "Start when these jobs have succeeded.", "ID[,ID]", job_ids, many=True),
     Option("--after-any", "Start when these jobs have ended.", "ID[,ID]", job_ids, many=True),
     Option("--array", "Run it once for each task number, at most 4 at a time with %4.", "0-99[%4]", _array),
@@ -185,24 +212,38 @@ BATCH = (
     Option("--retries", "Run it up to N more times if it fails.", "N", whole),
     Option("--no-restart", "Do not start it again after a reboot."),
     Option("--tty", "Give it a terminal, for `gpuctl attach`. It needs tmux."),
+    Option("--all-or-nothing", "Start every task now, or else none, with status 75."),
 )
 JSON = Option("--json", "Print JSON.")
 
 OPTIONS: dict[str, tuple[Option, ...]] = {
-    "run": DEMAND,
-    "shell": DEMAND,
-    "submit": (*DEMAND, *BATCH),
-    "request": (*DEMAND, Option("--pid", "Hold the GPUs until this process of yours ends.", "PID", whole)),
-    "release": (Option("--job", "Release this lease of yours, whichever script holds it.", "ID", whole),),
+    "run": (*DEMAND, *PLACE),
+    "shell": (*DEMAND, *PLACE),
+    "submit": (*DEMAND, *BATCH, *PLACE),
+    "request": (*DEMAND, Option("--pid", "Hold the GPUs until this process of yours ends.", "PID", whole), ON),
+    "release": (Option("--job", "Release this lease of yours, whichever script holds it.", "ID", whole), ON),
     "ls": (
         JSON,
         Option("--mine", "List only your own jobs."),
         Option("--free", "Print only the numbers of the free GPUs."),
         Option("--all", "List the whole queue, however long."),
         Option("--watch", "Keep the screen up to date, with bars and sparklines. q quits."),
+        ON,
     ),
 }
 TAKE_COMMAND = ("run", "submit")
+
+
+def refuse_slurm_options(values: Values) -> None:
+    for name in ("nodes", "slurm_arg"):
+        if values.get(name) is not None:
+            hint = "name a Slurm cluster with --on, or leave it out"
+            raise Refusal(f"cannot use --{name.replace('_', '-')} here: it is for Slurm", hint, "usage")
+
+
+def refuse_elsewhere(what: str, on: str | None) -> None:
+    if on is not None:
+        raise Refusal(f"cannot use --on with {what}: it acts only on this machine", f"log in to {on} first", "usage")
 
 
 def read_values(verb: str, given: Values) -> Values:

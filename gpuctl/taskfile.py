@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import zlib
-from typing import Any
 
 from gpuctl.units import count
 from gpuctl.wire import Refusal
@@ -19,8 +18,8 @@ _ENCLOSED = b"(\n%s\n)\n#\")))\n#')))\n#`)))\n"
 _CHECKED_SHELLS = (b"sh", b"bash", b"dash", b"ksh", b"zsh")
 
 
-def pack(name: str, shell: bytes, spans: Spans | None) -> tuple[dict[str, Any], Spans]:
-    """The payload's part, and the tasks. They are numbered from 0, and `spans` picks among them."""
+def pack(name: str, shell: bytes, spans: Spans | None) -> tuple[bytes, Spans]:
+    """The commands as a payload holds them, and the tasks. They are numbered from 0, and `spans` picks among them."""
     commands = _commands(name, _read(name))
     if not commands:
         raise Refusal(f"cannot submit {name}: it holds no command", "write one shell command on each line", "usage")
@@ -30,7 +29,7 @@ def pack(name: str, shell: bytes, spans: Spans | None) -> tuple[dict[str, Any], 
     if os.path.basename(shell) in _CHECKED_SHELLS:
         _check_syntax(name, shell, commands)
     lines = zlib.compress(b"\0".join(text for _, text in commands))
-    return {"shell": shell, "lines": lines}, spans or [(0, len(commands) - 1, 1)]
+    return lines, spans or [(0, len(commands) - 1, 1)]
 
 
 def _read(name: str) -> bytes:

@@ -8,6 +8,12 @@ import sys
 from gpuctl.units import printable
 from gpuctl.wire import Refusal
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+reword: Callable[[str], str] = str  # under an agent, this puts the target's name into ids
+
 
 def write(text: str) -> None:
     # If stderr was closed at start-up, descriptor 2 may now be the socket.
@@ -19,11 +25,12 @@ def write(text: str) -> None:
 
 
 def say(text: str) -> None:
-    write(f"gpuctl: {printable(text)}\n")
+    write(f"gpuctl: {printable(reword(text))}\n")
 
 
 def complain(refusal: Refusal) -> None:
-    write(Refusal(printable(refusal.message), printable(refusal.hint)).explain("gpuctl") + "\n")
+    message, hint = (printable(reword(text)) for text in (refusal.message, refusal.hint))
+    write(Refusal(message, hint).explain("gpuctl") + "\n")
 
 
 def emit(text: str | bytes) -> None:
@@ -50,9 +57,9 @@ def shorten(text: str, room: int) -> str:
     return text if len(text) <= room else text[: max(0, room - 3)] + "..."
 
 
-def _is_foreground() -> bool:
+def is_foreground(fd: int = 2) -> bool:
     try:
-        return os.tcgetpgrp(2) == os.getpgrp()
+        return os.tcgetpgrp(fd) == os.getpgrp()
     except OSError:
         return True
 
@@ -67,7 +74,7 @@ class StatusLine:
     @property
     def live(self) -> bool:
         """Whether the line is redrawn in place. From the background that would spoil the shell's prompt."""
-        return width(2) is not None and os.environ.get("TERM") != "dumb" and _is_foreground()
+        return width(2) is not None and os.environ.get("TERM") != "dumb" and is_foreground()
 
     def show(self, text: str, clock: str = "") -> None:
         if self.live:

@@ -23,7 +23,9 @@ SILENCE_SECONDS = 5.0  # before a daemon that does not answer is said to be away
 class Ticket:
     """A place in the queue. Making one sends the request, so the caller can prepare while the daemon works."""
 
-    def __init__(self, kind: str, values: Values, command: list[bytes], script: list[int]) -> None:
+    def __init__(
+        self, kind: str, values: Values, command: list[bytes], script: list[int], line: StatusLine | None = None
+    ) -> None:
         self.path = client.find_socket()
         self.job: int | None = None
         self._request, contact = asking.fields(values, command)
@@ -33,7 +35,7 @@ class Ticket:
         self.key: str = self._request["key"]
         self._begun = time.monotonic()
         self._max_wait: float | None = values["max_wait"]
-        self._line = StatusLine()
+        self._line = line or StatusLine()
         self._reason = ""
         patience = FIRST_CONTACT_SECONDS if self._max_wait is None else min(FIRST_CONTACT_SECONDS, self._max_wait)
         self.link = client.connect(self.path, patience)

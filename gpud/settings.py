@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpuctl.tomlfile import Reader, Section, boolean, duration, gpu_names, listed, one_of, read_toml, size, text, whole
 from gpuctl.wire import Refusal
 from gpud.core.policy import Idle, Limits, Policy, Sharing
-from gpud.tomlfile import Reader, Section, boolean, duration, gpu_names, listed, one_of, read_toml, size, text, whole
 
 SYSTEM_FILE = Path("/etc/gpud/gpud.toml")
 SYSTEM_STATE = Path("/var/lib/gpud")

@@ -8,6 +8,7 @@ import os
 
 from gpuctl import smallpack, terminal
 from gpuctl.runner import linux
+from gpuctl.units import readable
 from gpuctl.wire import Refusal
 
 TYPE_CHECKING = False
@@ -27,6 +28,11 @@ def original_environment() -> dict[bytes, bytes]:
 
 def shell(environment: dict[bytes, bytes]) -> bytes:
     return environment.get(b"SHELL") or b"/bin/sh"
+
+
+def require_folder(folder: bytes) -> None:
+    if not (os.path.isdir(folder) and os.access(folder, os.X_OK)):
+        raise Refusal(f"cannot enter the folder {readable(folder)}", "check --chdir, and that you may enter it")
 
 
 def warn_if_work_escapes(argv: list[bytes]) -> None:

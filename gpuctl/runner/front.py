@@ -15,24 +15,43 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
+    from gpuctl.client import Message
     from gpuctl.options import Values
 
 _STOPS = {_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU}
 
 
-def run(kind: str, values: Values, words: list[str]) -> NoReturn:
-    environment = command.original_environment()
-    argv = [command.shell(environment)] if kind == "shell" else list(map(os.fsencode, words))
-    if not argv:
+class Usher(terminal.StatusLine):
+    """Shows the wait, and has a say in the start. Under an agent, another host may have been quicker."""
+
+    def take(self, ticket: Ticket, fields: Message) -> Message:
+        return ticket.take(fields)
+
+
+def require_command(kind: str, words: list[str]) -> None:
+    if kind == "run" and not words:
         raise Refusal("cannot run nothing", "name a command, as in `gpuctl run -n 1 -- python train.py`", "usage")
+
+
+def run(
+    kind: str, values: Values, words: list[str], outer: dict[bytes, bytes] | None = None, usher: Usher | None = None
+) -> NoReturn:
+    require_command(kind, words)
+    environment, usher = command.original_environment() if outer is None else outer, usher or Usher()
+    if values["chdir"]:
+        command.require_folder(os.fsencode(values["chdir"]))
+        os.chdir(values["chdir"])
+        environment[b"PWD"] = os.getcwdb()
+    environment.update(values["env"] or ())
+    argv = [command.shell(environment)] if kind == "shell" else list(map(os.fsencode, words))
     command.warn_if_work_escapes(argv)
     path = command.locate(argv[0], environment)
 
-    ticket = Ticket(kind, values, argv, script=[])
+    ticket = Ticket(kind, values, argv, [], usher)
     link = ticket.link
     child = forks.spawn(kind, path, argv, environment, link)
     try:
-        grant = ticket.wait(lambda: ticket.take({"keeper": child.pid, "command": child.command}))
+        grant = ticket.wait(lambda: usher.take(ticket, {"keeper": child.pid, "command": child.command}))
     except Refusal:
         child.dismiss()
         raise
@@ -44,7 +63,7 @@ def run(kind: str, values: Values, words: list[str]) -> NoReturn:
     same_link = ticket.link is link and link.is_idle()
     child.tell({"job": ticket.job, "key": ticket.key, "variables": variables, "same_link": same_link})
     ticket.link.close()
-    _end_as(_await_status(child, passed_on))
+    end_as(_await_status(child, passed_on))
 
 
 def _await_status(child: forks.Handle, passed_on: set[int]) -> int:
@@ -90,7 +109,7 @@ def _raise(number: int) -> None:
     _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.pthread_sigmask(_signal.SIG_UNBLOCK, {number}))
 
 
-def _end_as(status: int) -> NoReturn:
+def end_as(status: int) -> NoReturn:
     if status < 0:
         linux.prctl(linux.PR_SET_DUMPABLE, 0)  # a core dump of gpuctl would overwrite the command's
         _raise(-status)

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from gpuctl.client import Message
 
 
-def run(where: Message, words: list[str]) -> NoReturn:
-    environment = command.original_environment()
+def run(where: Message, words: list[str], outer: dict[bytes, bytes] | None = None) -> NoReturn:
+    environment = command.original_environment() if outer is None else outer
     argv = list(map(os.fsencode, words)) or [command.shell(environment)]
     path = command.locate(argv[0], environment)
     grant = client.call("join", where)

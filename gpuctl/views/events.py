@@ -7,7 +7,7 @@ from datetime import datetime
 
 from gpuctl import client, terminal
 from gpuctl.units import is_whole, parse_time, printable
-from gpuctl.views.text import as_json, moment
+from gpuctl.views.text import as_json, elsewhere, moment
 from gpuctl.wire import Refusal
 
 TYPE_CHECKING = False
@@ -30,7 +30,7 @@ def parse_since(text: str, option: str = "--since") -> float:
 
 
 def line(event: Message) -> str:
-    subject = f"job {event['job']} ({event['user']}): " if event["job"] else ""
+    subject = f"job {elsewhere(event, event['job'])} ({event['user']}): " if event["job"] else ""
     return f"{moment(event['time'])}  {printable(subject + event['text'])}\n"
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuctl.units import commas, count, estimate, format_size, format_time
-from gpuctl.views.text import command_line, moment, progress, ref, table
+from gpuctl.views.text import command_line, elsewhere, moment, progress, ref, table
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def _demand(demand: Message) -> str:
 
 
 def _host(job: Message, key: str, show: Callable[[int], str]) -> str | None:
-    how = "enforced" if key in job["enforced"] else "counted, not enforced"
+    how = "enforced" if key in (job["enforced"] or ()) else "counted, not enforced"
     return (job["demand"][key] and show(job["demand"][key]) + (f", {how}" if job["pid"] else "")) or None
 
 
@@ -41,15 +41,15 @@ def facts(job: Message, now: float) -> list[list[str]]:
     request = job["kind"] in ("request", "adopt")
     held = "its script holds the GPUs until it releases them or ends" if request and job["state"] == "ending" else ""
     known = {
-        "job": ref(job) + (f" (id {job['id']})" if job["sweep"] not in (None, job["id"]) else ""),
+        "job": ref(job) + (f" (id {elsewhere(job, job['id'])})" if job["sweep"] not in (None, job["id"]) else ""),
         "name": job["name"],
         "user": job["user"],
         "state": job["state"] + (f", place {job['place']}" if job["place"] else ""),
         "reason": "; ".join(filter(None, (job["reason"], held))) or None,
         "tasks": job["tasks"] and progress(job["tasks"]),
         "attempt": job["attempt"] if job["attempt"] > 1 else None,
-        "after": commas(job["after"]) or None,
-        "after any": commas(job["after_any"]) or None,
+        "after": commas(elsewhere(job, id) for id in job["after"]) or None,
+        "after any": commas(elsewhere(job, id) for id in job["after_any"]) or None,
         "script" if request else "command": command_line(job["command"]),
         "pid": job["pid"],
         "folder": job["cwd"],
@@ -59,6 +59,7 @@ def facts(job: Message, now: float) -> list[list[str]]:
         "RAM": _host(job, "ram", format_size),
         "start": job["estimate"] and estimate(job["estimate"]),
         "idle for": job["idle"] and format_time(int(job["idle"])),
+        "nodes": job.get("nodes"),
         "GPUs": commas(job["gpus"]) or None,
         "cgroup": job["cgroup"] and job["cgroup"] + (", fenced" if job["fenced"] else ", not fenced"),
         "waited": format_time(int((started or until) - job["submitted"])),

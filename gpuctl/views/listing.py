@@ -5,7 +5,7 @@ from __future__ import annotations
 from gpuctl import client, terminal
 from gpuctl.terminal import shorten
 from gpuctl.units import GIB, commas, estimate, format_size, format_time, printable
-from gpuctl.views.text import as_json, command_line, progress, public, ref, table
+from gpuctl.views.text import as_json, command_line, elsewhere, progress, public, ref, table
 from gpuctl.wire import Refusal
 
 TYPE_CHECKING = False
@@ -14,7 +14,19 @@ if TYPE_CHECKING:
     from gpuctl.options import Values
 
 QUEUE_CUT = 20
+GPU_COLUMNS = ["GPU", "MODEL", "MEMORY", "USE", "STATE", "WHO"]
 _NOISE = ("NVIDIA", "GeForce", "Tesla", "Generation", "HBM3", "HBM3e", "(simulated)")
+
+
+def cut_of(values: Values) -> int | None:
+    """How much of the queue is wanted."""
+    if values["free"] and values["json"]:
+        raise Refusal("cannot use --free with --json", 'in the JSON, a free GPU has "state": "free"', "usage")
+    return 0 if values["free"] else None if values["all"] or values["json"] else QUEUE_CUT
+
+
+def free(listing: Message) -> str:
+    return commas(gpu["index"] for gpu in listing["gpus"] if gpu["state"] == "free" and gpu["slice"] is None)
 
 
 def ls(values: Values) -> None:
@@ -25,43 +37,42 @@ def ls(values: Values) -> None:
 
         watch.watch(values["mine"])
         return
-    if values["free"] and values["json"]:
-        raise Refusal("cannot use --free with --json", 'in the JSON, a free GPU has "state": "free"', "usage")
-    limit = 0 if values["free"] else None if values["all"] or values["json"] else QUEUE_CUT
-    listing = fetch(values["mine"], limit)
+    listing = fetch(values["mine"], cut_of(values))
     if values["free"] or values["json"]:
         for warning in listing["warnings"]:
             terminal.say(warning)
     if values["free"]:
-        free = commas(gpu["index"] for gpu in listing["gpus"] if gpu["state"] == "free" and gpu["slice"] is None)
-        terminal.emit(free + "\n" if free else "")
+        terminal.emit(numbers + "\n" if (numbers := free(listing)) else "")
     elif values["json"]:
         terminal.emit(as_json({"gpus": listing["gpus"], "jobs": list(map(public, listing["jobs"]))}))
     else:
         terminal.emit(render(listing, terminal.width(1) or 80))
 
 
-def fetch(mine: bool, limit: int | None) -> Message:
+def fetch(mine: bool, limit: int | None, on: str | None = None) -> Message:
     """The GPUs, the running jobs, and `limit` of the queued ones; all of them for None."""
     cut = {} if limit is None else {"limit": limit, "fold": True, "line": 0}
-    listing = client.call("ls", {"mine": mine, **cut})
+    listing = client.call("ls", {"on": on, "mine": mine, **cut})
     jobs = {job["id"]: job for job in listing["jobs"]}
     while limit is None and listing["more"]:
-        page = client.call("ls", {"mine": mine, "after": listing["after"]})
+        page = client.call("ls", {"on": on, "mine": mine, "after": listing["after"]})
         jobs.update((job["id"], job) for job in page["jobs"])
         listing.update(more=page["more"], after=page["after"])
     return {**listing, "jobs": list(jobs.values())}
 
 
 def render(listing: Message, width: int) -> str:
-    parts = []
-    if listing["gpus"]:
-        rows = [["GPU", "MODEL", "MEMORY", "USE", "STATE", "WHO"], *gpu_rows(listing)]
-        parts.append(_with_overflow(rows, width, right=(2, 3)))
+    rows = [GPU_COLUMNS, *gpu_rows(listing)]
+    top = with_overflow(rows, width, right=(2, 3)) if listing["gpus"] else []
+    return page(top, listing, notes(listing), width)
+
+
+def page(top: list[str], listing: Message, remarks: list[str], width: int) -> str:
+    parts = [top]
     if jobs := in_order(listing):
         more = [f"and {listing['more']} more waiting; --all lists them"] if listing["more"] else []
         parts.append(job_table(jobs, listing["now"], width) + more)
-    parts.append([line for note in notes(listing) for line in _wrap(printable(note), width, 0)])
+    parts.append([line for remark in remarks for line in _wrap(printable(remark), width, 0)])
     return "\n\n".join("\n".join(lines) for lines in parts if lines) + "\n"
 
 
@@ -84,9 +95,10 @@ def in_order(listing: Message) -> list[Message]:
     return sorted((job for job in listing["jobs"] if not job["sweep"]), key=_order)
 
 
-def _order(job: Message) -> tuple[int, int, int]:
+def _order(job: Message) -> tuple[int, int, str, int]:
     """Those that run, those in line, and those that wait for something else."""
-    return (0, 0, job["id"]) if job["started"] else (1 if job["place"] else 2, job["place"] or 0, job["id"])
+    stage = (0, 0) if job["started"] else (1 if job["place"] else 2, job["place"] or 0)
+    return *stage, job.get("target", ""), job["id"]
 
 
 def _wrap(text: str, width: int, indent: int) -> list[str]:
@@ -98,7 +110,7 @@ def _wrap(text: str, width: int, indent: int) -> list[str]:
     return [" " * indent + line for line in lines]
 
 
-def _with_overflow(rows: list[list[str]], width: int, right: tuple[int, ...]) -> list[str]:
+def with_overflow(rows: list[list[str]], width: int, right: tuple[int, ...]) -> list[str]:
     """A last cell that does not fit moves to the lines below its row: it is the reason, and is never cut."""
     lines = []
     for line, row in zip(table(rows, None, right), rows, strict=True):
@@ -121,12 +133,14 @@ def _gpu_row(gpu: Message, refs: dict[int, str]) -> list[str]:
 
 
 def _who(gpu: Message, refs: dict[int, str]) -> str:
-    parts = [f"{user} #{refs.get(job, job)}" for user, job in zip(gpu["users"], gpu["jobs"], strict=True)]
+    parts = [
+        f"{user} #{refs.get(job) or elsewhere(gpu, job)}" for user, job in zip(gpu["users"], gpu["jobs"], strict=True)
+    ]
     others = [p for p in gpu["processes"] if p["kind"] == "compute" and p["job"] not in gpu["jobs"]]
     if gpu["state"] in ("busy", "leased", "shared") and others:
         for process in others[:3]:
             memory = None if process["memory"] is None else format_size(process["memory"])
-            lease = f"job {process['job']}" if process["job"] else "no lease"
+            lease = f"job {elsewhere(gpu, process['job'])}" if process["job"] else "no lease"
             container = process["container"] and f"container {process['container']}"
             text = ", ".join(filter(None, (process["user"], f"pid {process['pid']}", container, memory, lease)))
             parts.append(f"also {text}" if parts else text)
@@ -140,10 +154,11 @@ def job_table(jobs: list[Message], now: float, width: int) -> list[str]:
     rows = [["JOB", "USER", "STATE", "GPUS", "TIME", "COMMAND"]]
     for job in jobs:
         gpus = f"need {job['demand']['gpus']}" if job["started"] is None else commas(job["gpus"]) or "-"
+        gpus = shorten(f"{job['demand']['gpus']} on {job['nodes']}", 20) if job.get("nodes") else gpus
         what = job["name"] or command_line(job["command"])
         what = f"[{progress(job['tasks'])}] {what}" if job["tasks"] else what
         age = format_time(int(now - (job["started"] or job["submitted"])))
-        rows.append([str(job["id"]), shorten(job["user"], 12), job["state"], gpus, age, what[: 2 * width]])
+        rows.append([ref(job), shorten(job["user"], 12), job["state"], gpus, age, what[: 2 * width]])
     lines, last_reason = table(rows, width), None
     result = lines[:1]
     for line, job in zip(lines[1:], jobs, strict=True):

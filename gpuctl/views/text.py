@@ -50,10 +50,21 @@ def public(job: Message) -> Message:
 
 
 def ref(job: Message) -> str:
-    """The id as people write it: 12.3 for task 3 of sweep 12."""
-    return f"{job['sweep']}.{job['task']}" if job["sweep"] else str(job["id"])
+    """The id as people write it: 12.3 for task 3 of sweep 12, and gpu2:12 elsewhere."""
+    return elsewhere(job, f"{job['sweep']}.{job['task']}" if job["sweep"] else job["id"])
+
+
+def elsewhere(item: Message, id: object) -> str:
+    """An id on the machine that `item` is from."""
+    return f"{item['target']}:{id}" if item.get("target") else str(id)
+
+
+def is_on_slurm(item: Message) -> bool:
+    return "nodes" in item
 
 
 def progress(tasks: Message) -> str:
+    if tasks["total"] is None:  # Slurm lists only the live ones
+        return f"{tasks['running']} running, {tasks['waiting']} waiting"
     others = [f"{tasks[state]} {state}" for state in ("failed", "cancelled", "running") if tasks[state]]
     return ", ".join([f"{tasks['done']}/{tasks['total']} done", *others])

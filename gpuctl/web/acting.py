@@ -16,7 +16,7 @@ from gpuctl.wire import Refusal
 
 MOVES = ("first", "up", "down", "last")
 MAX_SHIFTED = 100
-_NOT_OFFERED = ("file", "chdir", "tty")
+_NOT_OFFERED = ("file", "chdir", "tty", "on", "nodes", "slurm_arg", "dry_run")
 # Words with nothing in them for a shell to expand.
 _PLAIN = re.compile(r"""(?:[\w@%+=:,./ -]|\{task\}|'[^']*'|"[^"$`\\]*")+""", re.ASCII)
 

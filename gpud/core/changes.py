@@ -87,4 +87,4 @@ def again(job: Job, after: tuple[int, ...] | None) -> Spec:
     if batch.sweep and job.progress and job.state != "done":
         left = sweeps.spans_of([*job.progress.unfinished, *sweeps.to_come(job)])
         batch = replace(batch, sweep=replace(batch.sweep, spans=left or batch.sweep.spans))
-    return replace(job.spec, batch=replace(batch, after=after or (), after_any=()))
+    return replace(job.spec, batch=replace(batch, after=after or (), after_any=(), whole=False, provisional=False))

@@ -15,6 +15,7 @@ from gpud.core.records import Booted, Ended, Ending, Exited, Record, Released, R
 from gpud.core.table import Table
 
 GAVE_UP = "--max-wait ran out"
+CONFIRM_SECONDS = 60.0
 RESTARTED = "the machine was restarted"
 _PREEMPTED = "it is preemptible, and made way for "
 
@@ -70,6 +71,10 @@ def give_up(table: Table, judged_below: int, now: Now) -> list[Record]:
     records: list[Record] = []
     for job in table.state.impatient.values():
         assert job.spec.batch
+        if job.provisional:
+            if abs(now.wall - job.submitted) >= CONFIRM_SECONDS:
+                records += cancel_waiting(table, job, "its gpuctl left before all of the batch was placed", now)
+            continue
         offered = any(id in table.offers for id in (job.id, *table.state.tasks.get(job.id, ())))
         overdue = now.wall >= job.submitted + (job.spec.batch.max_wait or 0)
         if overdue and job.id < judged_below and not (job.started or offered):

@@ -45,6 +45,8 @@ def waits(table: Table, only: set[int], now: Now) -> Iterator[Wait]:
             reason = "its gpuctl is stopped, so others go first until it resumes"
         elif table.paused:
             reason = f"grants are paused: {table.paused}"
+        elif job.provisional:
+            reason = "the rest of its batch is being placed"
         elif job.id in plan.pool.jobs:
             reason = STARTING
         elif job is plan.protected:

@@ -154,6 +154,8 @@ class Batch:
     max_wait: float | None = None
     sweep: Sweep | None = None
     task: int | None = None
+    whole: bool = False  # all its tasks start now, or none does
+    provisional: bool = False  # GPUs are set aside for it, but it starts only once confirmed
 
 
 @dataclass(frozen=True, slots=True)
@@ -288,6 +290,10 @@ class Job:
     @property
     def task(self) -> int | None:
         return self.spec.batch.task if self.spec.batch else None
+
+    @property
+    def provisional(self) -> bool:
+        return bool(self.spec.batch and self.spec.batch.provisional)
 
     @property
     def ref(self) -> str:

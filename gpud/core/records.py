@@ -58,6 +58,14 @@ class Updated:
 
 
 @dataclass(frozen=True, slots=True)
+class Confirmed:
+    """A provisional job may start, and so may its tasks. It is one record, so that a crash cannot part them."""
+
+    at: float
+    job: int
+
+
+@dataclass(frozen=True, slots=True)
 class Overtaken:
     at: float
     job: int
@@ -222,6 +230,7 @@ class Repaired:
 
 JobRecord = (
     Updated
+    | Confirmed
     | Overtaken
     | Protected
     | Started

@@ -34,6 +34,8 @@ def _feed(table: Table, job: Job, now: Now) -> list[Record]:
     if job.outcome or job.held or job.awaits:
         return []
     ready = max(1, len(table.state.gpus) // max(1, job.spec.demand.gpus))
+    if job.spec.batch and job.spec.batch.whole:
+        ready = sweeps.size(job.sweep)
     room = ready - sum(task.state == "queued" and not task.held for task in tasks)
     if job.sweep.limit:
         room = min(room, job.sweep.limit - len(tasks))

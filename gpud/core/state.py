@@ -18,6 +18,7 @@ from gpud.core.queue import Queue
 from gpud.core.records import (
     Booted,
     Cleared,
+    Confirmed,
     Drained,
     Ended,
     Ending,
@@ -47,6 +48,7 @@ from gpud.core.service import Service, drain_reason
 
 _APPLIES_TO = {
     Updated: ("queued", "running"),
+    Confirmed: ("queued",),
     Overtaken: ("queued",),
     Protected: ("queued",),
     Started: ("queued",),
@@ -126,7 +128,7 @@ class State:
         self.by_key: dict[tuple[int, str], Job] = {}
         self.tasks: dict[int, dict[int, Job]] = {}  # the live ones, of each live sweep
         self.dependants: defaultdict[int, list[Job]] = defaultdict(list)
-        self.impatient: dict[int, Job] = {}  # submitted with --max-wait
+        self.impatient: dict[int, Job] = {}  # submitted with --max-wait, or provisional
         self.unsettled: set[int] = set()  # see sequels.py
         self.loads: defaultdict[int, Counter[str]] = defaultdict(Counter)  # by uid
         for job in snapshot.jobs:
@@ -234,7 +236,8 @@ class State:
             elif job.live:
                 self.queue.add(job)
         self.impatient.pop(job.id, None)
-        if job.live and not (job.lease or job.stints) and job.spec.batch and job.spec.batch.max_wait is not None:
+        timed = job.spec.batch and (job.spec.batch.max_wait is not None or (job.provisional and not job.parent))
+        if timed and job.live and not (job.lease or job.stints):
             self.impatient[job.id] = job
         if job.parent or job.sweep or job.doomed:
             self.unsettled.add(job.parent or job.id)
@@ -283,6 +286,10 @@ class State:
         match record:
             case Updated():
                 self._update(job, record)
+            case Confirmed():
+                for each in (job, *self.tasks.get(job.id, {}).values()):
+                    assert each.spec.batch
+                    each.spec = replace(each.spec, batch=replace(each.spec.batch, provisional=False))
             case Overtaken():
                 job.overtaken = record.at
             case Protected():
@@ -371,7 +378,7 @@ class State:
             self._file(other)
 
     def _write(self, job: Job, occasion: Occasion) -> None:
-        if occasion in job.spec.notify and not job.parent:
+        if occasion in job.spec.notify and not (job.parent or job.provisional):
             self.letters |= dict.fromkeys(Letter(job.id, occasion, channel) for channel in job.spec.channels)
 
     def _occupy(self, job: Job) -> None:

@@ -6,11 +6,11 @@ import uuid
 from dataclasses import replace
 from pathlib import Path
 
+from gpuctl.tomlfile import Reader, Section, boolean, listed, read_toml, size, text, whole
 from gpuctl.units import GIB, is_whole
 from gpuctl.wire import Refusal
 from gpud.core.model import Gpu, Reading, Sample, Tenant
 from gpud.core.placement import NVLINK, PCIE
-from gpud.tomlfile import Reader, Section, boolean, listed, read_toml, size, text, whole
 
 MAX_GPUS = 256
 _MACHINES = Path(__file__).with_name("machines")

@@ -1,12 +1,12 @@
-"""The verbs for jobs that the daemon starts itself: `submit`, `retry`, and a keeper's `begin`."""
+"""The verbs for jobs that the daemon starts itself: `submit`, `fit`, `confirm`, `retry`, and a keeper's `begin`."""
 
 from dataclasses import replace
 from functools import partial
 
 from gpuctl.wire import Refusal
-from gpud.core import admission, changes, endings
-from gpud.core.model import Job, Spec
-from gpud.core.records import Queued
+from gpud.core import admission, changes, endings, fitting
+from gpud.core.model import Batch, Job, Spec
+from gpud.core.records import Confirmed, Queued
 from gpud.host import pidfd, procfs
 from gpud.host.threads import in_thread
 from gpud.server import intake, leasing, requests, views
@@ -15,6 +15,7 @@ from gpud.server.context import Call
 from gpud.server.launcher import stored_order
 
 NOW_PATIENCE = 20.0
+FIT_PATIENCE = 1.0  # the client is waiting for other hosts too
 
 
 async def submit(call: Call, request: requests.Submit) -> Message:
@@ -27,7 +28,65 @@ async def submit(call: Call, request: requests.Submit) -> Message:
     if batch.own_log and parts.log_prefix:
         batch = replace(batch, log=parts.log_prefix)
     spec = replace(intake.spec(call, request, "submit", await call.user()), batch=batch)
+    if batch.whole:
+        return await _queue_whole(call, spec, request.payload)
     return await _queue(call, spec, request.payload)
+
+
+async def _queue_whole(call: Call, spec: Spec, payload: bytes) -> Message:
+    """It is queued provisionally, and confirmed when each task has its offer. Only a lost race leaves a trace."""
+    parts, batch = call.parts, spec.batch
+    assert batch
+    if not parts.ledger.by_key(call.uid, spec.key):
+        found = await _fit(call, spec, NOW_PATIENCE)
+        fitting.check_whole(spec)
+        if found.now < fitting.size(spec):
+            raise fitting.no_room(spec, found.now)
+    standing = await _queue(call, replace(spec, batch=replace(batch, provisional=True, max_wait=None)), payload)
+    job = parts.ledger.job(standing["job"])
+    await _require_offers(call, job)
+    return parts.audience.standing(job) if batch.provisional else _confirm(call, job)
+
+
+async def _require_offers(call: Call, job: Job) -> None:
+    table = call.parts.table
+
+    def offered() -> int:
+        return sum(each.id in table.offers for each in fitting.members(table, job))
+
+    if not (job.provisional and job.spec.batch and job.spec.batch.whole) or offered() == fitting.size(job.spec):
+        return
+    await call.parts.granter.fresh(NOW_PATIENCE)
+    if job.provisional and (room := offered()) < fitting.size(job.spec):
+        call.parts.ledger.record(endings.cancel(table, job, "not all of its batch could start", procfs.now()))
+        raise fitting.no_room(job.spec, room)
+
+
+async def confirm(call: Call, request: requests.Confirm) -> Message:
+    job = call.own_job(request.job, request.key)
+    await _require_offers(call, job)  # a restart forgets offers
+    return _confirm(call, job)
+
+
+def _confirm(call: Call, job: Job) -> Message:
+    if job.provisional and job.outcome:
+        raise Refusal(f"cannot start job {job.id}: {job.reason}", "submit it again")
+    if job.provisional and job.state == "queued":
+        call.parts.ledger.promise(Confirmed(procfs.now().wall, job.id))
+    return call.parts.audience.standing(job)
+
+
+async def fit(call: Call, request: requests.Fit) -> Message:
+    spec = Spec("", "submit", call.uid, await call.user(), request.demand, client=None, batch=Batch(b"/"))
+    found = await _fit(call, spec, FIT_PATIENCE)
+    return {"now": found.now, "slots": found.slots, "waiting": views.waiting_by_user(call.parts.table).total()}
+
+
+async def _fit(call: Call, spec: Spec, patience: float) -> fitting.Fit:
+    spec = await intake.with_rights(call, spec)
+    await call.parts.granter.fresh(patience)
+    table, now = call.parts.table, procfs.now()
+    return fitting.fit(table, admission.admit(table, spec, [], now).spec, now)
 
 
 async def retry(call: Call, request: requests.Retry) -> Message:
@@ -55,7 +114,7 @@ async def _queue(call: Call, spec: Spec, payload: bytes) -> Message:
         return admission.admit(parts.table, spec, [], procfs.now(), before)
 
     job = parts.ledger.by_key(call.uid, spec.key) or await intake.queue(call, spec, admit, payload)
-    if spec.batch and spec.batch.max_wait == 0:
+    if spec.batch and spec.batch.max_wait == 0 and not spec.batch.provisional:
         await parts.granter.fresh(NOW_PATIENCE)
         if job.reason and job.reason.startswith(endings.GAVE_UP):
             hint = "see who is in the way with `gpuctl ls`, or allow a longer --max-wait"

@@ -3,9 +3,9 @@
 import asyncio
 from dataclasses import replace
 
-from gpud.core import conduct, endings, readings, schedule, trespass
+from gpud.core import conduct, endings, fitting, readings, schedule, trespass
 from gpud.core.model import Job, Reading
-from gpud.core.records import Ended, Queued, Record, Released, Requeued, Split, Started, Updated
+from gpud.core.records import Confirmed, Ended, Queued, Record, Released, Requeued, Split, Started, Updated
 from gpud.devices.prober import Prober
 from gpud.host import procfs
 from gpud.host.accounts import Accounts
@@ -48,6 +48,9 @@ class Granter:
             if record.held:
                 self._table.offers.pop(record.job, None)
             self.wake()
+        if isinstance(record, Confirmed):
+            for each in fitting.members(self._table, self._table.state.jobs[record.job]):
+                self.welcome(each)
         if isinstance(record, Queued | Split) and (job := self._table.state.jobs[record.job]).spec.batch:
             self.welcome(job)
         if isinstance(record, Ended | Released | Requeued):
@@ -84,7 +87,10 @@ class Granter:
             self._audience.explain_soon()
 
     def _offer(self, job: Job) -> None:
-        self._launcher.launch(job) if job.spec.batch else self._audience.offer(job)
+        if not job.spec.batch:
+            self._audience.offer(job)
+        elif not job.provisional:
+            self._launcher.launch(job)
 
     async def run(self) -> None:
         while True:

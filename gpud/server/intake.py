@@ -56,13 +56,17 @@ def job_at(call: Call, ref: requests.Ref, verb: str) -> Job:
     return job
 
 
+async def with_rights(call: Call, spec: Spec) -> Spec:
+    groups = [name for name in call.parts.table.policy.group_limits if await call.is_in(name)]
+    site_priority = spec.demand.priority if spec.demand.priority and await call.is_admin() else 0
+    return replace(spec, groups=tuple(groups), site_priority=site_priority)
+
+
 async def queue(call: Call, spec: Spec, admit: Callable[[Spec], Queued], payload: bytes) -> Job:
     """Unless a request with the same key got there first."""
     parts, state = call.parts, call.parts.table.state
     size = check_command((*spec.command, spec.cwd or b"", spec.batch.log if spec.batch else b""))
-    groups = [name for name in parts.table.policy.group_limits if await call.is_in(name)]
-    site_priority = spec.demand.priority if spec.demand.priority and await call.is_admin() else 0
-    spec = replace(spec, stored=size + len(payload), groups=tuple(groups), site_priority=site_priority)
+    spec = replace(await with_rights(call, spec), stored=size + len(payload))
     try:
         queued = admit(spec)
     except Refusal as refusal:

@@ -43,6 +43,17 @@ class Submit:
 
 
 @dataclass(frozen=True)
+class Fit:
+    demand: Demand = field(default_factory=Demand)
+
+
+@dataclass(frozen=True)
+class Confirm:
+    job: int
+    key: str
+
+
+@dataclass(frozen=True)
 class Begin:
     job: int
     key: str

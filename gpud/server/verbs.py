@@ -43,6 +43,8 @@ VERBS = {
     "cancel_mine": Verb(Access.ACT, requests.CancelMine, changing.cancel_mine),
     "update": Verb(Access.ACT, requests.Update, changing.update),
     "submit": Verb(Access.ACT, requests.Submit, batch.submit),
+    "fit": Verb(Access.ACT, requests.Fit, batch.fit),
+    "confirm": Verb(Access.ACT, requests.Confirm, batch.confirm),
     "retry": Verb(Access.ACT, requests.Retry, batch.retry),
     "begin": Verb(Access.ACT, requests.Begin, batch.begin),
     "join": Verb(Access.ACT, requests.Join, joining.join),

@@ -2,6 +2,7 @@ import pytest
 
 from gpuctl.units import GIB
 from gpud.core import endings
+from gpud.core.model import Batch
 from gpud.core.records import Started
 from gpud.core.state import IllegalRecord
 from tests.support.story import Machine
@@ -125,3 +126,14 @@ def test_no_record_can_double_book():
     with pytest.raises(IllegalRecord, match="GPU 0 is held by job 1"):
         machine.commit([Started(0, second.id, first.lease, 1000, "key")])
     assert second.state == "queued"
+
+
+def test_a_provisional_job_that_is_never_confirmed_gives_its_gpu_back():
+    machine = Machine(gpus=1)
+    forgotten = machine.ask(kind="submit", batch=Batch(b"/log", provisional=True))
+    assert machine.offers() == [forgotten]
+    waiter = machine.ask("bob")
+    for time, started in (("59s", []), ("1s", [(waiter, [0])])):
+        machine.passes(time)
+        machine.commit(endings.give_up(machine.table, waiter.id, machine.now))
+        assert machine.reads() == started

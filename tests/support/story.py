@@ -35,7 +35,7 @@ class Machine:
             if (job := getattr(record, "job", None)) and job not in self.table.state.queue:
                 self.table.offers.pop(job, None)
 
-    def ask(self, user="alice", kind="run", groups=(), inside=(), **demand):
+    def ask(self, user="alice", kind="run", groups=(), inside=(), batch=None, **demand):
         id = self.table.state.next_job
         process = Process(1000 + id, 1)
         spec = Spec(
@@ -47,7 +47,7 @@ class Machine:
             process,
             (process,) if kind == "request" else (),
         )
-        self.commit([admission.admit(self.table, replace(spec, groups=groups), list(inside), self.now)])
+        self.commit([admission.admit(self.table, replace(spec, groups=groups, batch=batch), list(inside), self.now)])
         return self.table.state.jobs[id]
 
     def offers(self, gpu=0, used=None, pids=None, begun_before=None, **changes):

@@ -1,0 +1,116 @@
+"""`gpuctl agent`: the far end of --on. It acts as the user whom sshd logged in, on requests that come on stdin."""
+
+import os
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, NoReturn
+
+from gpuctl import asking, client, logfile, options, submitting, terminal, wire
+from gpuctl.remote import hosts, relay
+from gpuctl.remote.labels import Message
+from gpuctl.runner import command, front, joining
+from gpuctl.units import readable
+from gpuctl.wire import Refusal
+
+_NEWER = "your gpuctl is newer than that host's; upgrade it there"
+
+
+@cache
+def _environment(preamble: str) -> dict[bytes, bytes]:
+    """The session's own, as the preamble leaves it."""
+    environment = command.original_environment()
+    if not preamble:
+        return environment
+    script = f"exec 3>&1 >&2\n{{ {preamble}\n}} || exit\nexec /usr/bin/env -0 >&3"
+    try:
+        done = subprocess.run(["bash", "-c", script], env=environment, stdin=subprocess.DEVNULL, capture_output=True)
+    except OSError as error:
+        raise Refusal(f"cannot run bash for the preamble: {error.strerror}", "take it out of targets.toml") from None
+    if done.returncode or not done.stdout:
+        said = readable(done.stderr).strip().rpartition("\n")[2] or f"it ended with status {done.returncode}"
+        raise Refusal(f"cannot run the preamble: {said}", "mend it in targets.toml")
+    return dict(entry.partition(b"=")[::2] for entry in done.stdout.split(b"\0") if entry)
+
+
+def _unpacked(text: Any) -> Any:
+    return list(map(_unpacked, text)) if isinstance(text, list) else os.fsdecode(text) if text is not True else text
+
+
+def _job(order: Message) -> tuple[options.Values, dict[bytes, bytes]]:
+    given = {name: _unpacked(text) for name, text in order["given"].items()}
+    for name in given.keys() - {option.name for option in options.OPTIONS[order["verb"]]}:
+        raise Refusal(f"cannot use --{name.replace('_', '-')}", _NEWER, "usage")
+    folders = list(map(os.path.expanduser, order["folders"]))
+    folder = next((each for each in folders if os.path.isdir(each) and os.access(each, os.X_OK)), None)
+    if folder is None and not given.keys() & {"after", "after_any"}:
+        raise hosts.no_folder(folders[0])
+    values = options.read_values(order["verb"], given | {"chdir": os.fsdecode(folder or folders[0])})
+    return values, dict(_environment(order["preamble"]))
+
+
+def _fit(order: Message) -> Message:
+    values, environment = _job(order)
+    folder = os.fsencode(values["chdir"])
+    submitting.check_now(values, folder, order["words"], environment | dict(values["env"] or ()))
+    return client.call("fit", {"demand": asking.fields(values, [])[0]["demand"]})
+
+
+def _submit(order: Message) -> Message:
+    values, environment = _job(order)
+    spans, _ = values["array"] or (None, None)
+    request = submitting.prepare(values, order["words"], environment, order["lines"], spans)
+    request["key"], request["batch"]["provisional"] = order["key"], order["provisional"]
+    return client.call("submit", request, client.FIRST_CONTACT_SECONDS)
+
+
+_OPS: dict[str, Callable[[Message], Message]] = {
+    "call": lambda order: client.call(order["verb"], {**order["fields"], "on": None}),
+    "read": lambda order: logfile.read(order["path"], order["inode"], order["at"], order["tail"]),
+    "fit": _fit,
+    "submit": _submit,
+}
+
+
+def _become(order: Message, usher: relay.Usher) -> NoReturn:
+    """In a child of the agent, whose streams lead back to the user."""
+    words, term = _unpacked(order["words"]), {b"TERM": order["term"]} if order["term"] else {}
+    if order["verb"] in ("run", "shell"):
+        values, environment = _job(order)
+        front.run(order["verb"], values, words, environment | term, usher)
+    os.environb.update(term)
+    usher.started()
+    if order["verb"] == "exec":
+        if folder := client.call("show", {**order["where"], "events": False})["job"]["cwd"]:
+            with suppress(OSError):
+                os.chdir(folder)
+        joining.run(order["where"], words, _environment(order["preamble"]) | term)
+    from gpuctl import following
+
+    following.attach(order["where"])
+    os._exit(0)
+
+
+def serve() -> NoReturn:
+    if os.isatty(0):
+        raise Refusal("cannot be an agent on a terminal", "`gpuctl --on HOST` starts one through ssh", "usage")
+    # The greeting waits for the daemon, so that one deadline covers whatever hangs on this host.
+    with suppress(Refusal):
+        client.call("stats", {}, patience=0)
+    terminal.emit(hosts.GREETING)
+    buffer = bytearray()
+    while True:
+        while (order := wire.take(buffer, wire.MAX_REPLY)) is None:
+            if not (data := os.read(0, 1 << 16)):
+                os._exit(0)
+            buffer += data
+        try:
+            if order.get("v") not in range(1, wire.VERSION + 1) or order.get("op") not in (*_OPS, "spawn"):
+                raise Refusal("cannot read the request", _NEWER, "protocol")
+            if order["op"] == "spawn":
+                relay.serve(order, buffer, _become)
+            reply = {"ok": _OPS[order["op"]](order)}
+        except Refusal as refusal:
+            reply = relay.error(refusal)
+        terminal.emit(wire.encode(reply))

@@ -1,0 +1,176 @@
+"""Turns a job's options into Slurm's, and its command into a script."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+
+from gpuctl import asking, options
+from gpuctl.remote.slurm.shell import join, quote
+from gpuctl.remote.targets import Target
+from gpuctl.units import MIB, commas
+from gpuctl.wire import Refusal
+
+_NO_SHARING = "Slurm gives out whole GPUs, unless the site has --slurm-arg=--gres=shard:N"
+# What Slurm cannot honour, and what to do instead.
+_REFUSED = {
+    "gpu_ids": "Slurm chooses the GPUs; pick nodes with --slurm-arg=--nodelist=NAME",
+    "gpu_mem": "name a model that has enough with --type",
+    "share": _NO_SHARING,
+    "max_util": _NO_SHARING,
+    "window": _NO_SHARING,
+    "res": "use --slurm-arg=--licenses=NAME:N",
+    "priority": "use --slurm-arg=--nice=N",
+    "preemptible": "name a partition or QOS that is, as in --slurm-arg=--qos=NAME",
+    "grace": "the site sets it, as KillWait; --signal gives an earlier warning",
+    "webhook": "use --mail",
+    "tty": "use `gpuctl shell`, inside tmux",
+    "retries": "repeat the command in a shell loop",
+    "all_or_nothing": "Slurm starts an array's tasks one by one; --nodes N starts N copies together",
+}
+# gpuctl would lose track of the job, or its log.
+_OWN = re.compile(r"--(output|array|wrap|comment|chdir|job-name)\b|-[oaDJ]")
+_MAIL = {"start": "BEGIN", "end": "END,FAIL", "fail": "FAIL"}
+
+_VARIABLES = """\
+    export GPUD_JOB_ID=$SLURM_JOB_ID GPUD_ATTEMPT=$((${SLURM_RESTART_COUNT:-0} + 1))
+    export GPUD_GPUS=${SLURM_STEP_GPUS:-$SLURM_JOB_GPUS} CUDA_DEVICE_ORDER=PCI_BUS_ID
+    export GPUD_PORT=$((20000 + SLURM_JOB_ID % 8000))
+    export MASTER_PORT=${MASTER_PORT:-${PET_MASTER_PORT:-$GPUD_PORT}}
+    export PET_MASTER_PORT=${PET_MASTER_PORT:-$MASTER_PORT}"""
+_OF_SWEEP = "    export GPUD_SWEEP_ID=$SLURM_ARRAY_JOB_ID GPUD_TASK_ID=$SLURM_ARRAY_TASK_ID"
+_OF_NODES = """\
+    export GPUD_NODES=$SLURM_NNODES GPUD_NODE_RANK=$SLURM_NODEID
+    export MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)}
+    export PET_NNODES=$GPUD_NODES PET_NODE_RANK=$GPUD_NODE_RANK PET_MASTER_ADDR=$MASTER_ADDR"""
+_AS_STEP = """/bin/bash -c "$(declare -f gpud_job); "'gpud_job "$@"' gpud "$@\""""
+_WITH_RECEIPT = """\
+# Slurm soon forgets an ended job. This receipt is how gpuctl knows its end after that.
+gpud_receipt={folder}/task.$SLURM_ARRAY_TASK_ID
+{{ echo "began $(date +%s) $SLURM_JOB_NODELIST" >"$gpud_receipt"; }} 2>/dev/null
+trap 'gpud_why=$(squeue -h -j "$SLURM_JOB_ID" -o %r | grep -m 1 TimeLimit || echo Cancelled)' TERM
+{start}
+gpud_status=$?
+{{ echo "ended $(date +%s) $gpud_status $gpud_why" >>"$gpud_receipt"; }} 2>/dev/null
+exit $gpud_status
+"""
+
+
+def cannot(option: str, hint: str, why: str = "") -> Refusal:
+    return Refusal(f"cannot use {option} on Slurm{why}", hint, "usage")
+
+
+def check(verb: str, values: options.Values) -> None:
+    for name, hint in _REFUSED.items():
+        value = values.get(name)
+        if value is not None and (value or name in ("grace", "max_util")):
+            raise cannot("--" + name.replace("_", "-"), hint)
+    gpus, most = values["gpus"] or (1, None)
+    if most not in (None, gpus):
+        raise cannot(f"-n {gpus}-{most}", "give one number")
+    if len(values["type"] or ()) > 1:
+        raise cannot("--type with alternatives", "name one, or use --slurm-arg=--constraint='A|B'")
+    if verb == "submit" and values["max_wait"] is not None:
+        raise cannot("--max-wait with submit", "use `gpuctl run`, or --slurm-arg=--deadline=TIME")
+    for name in ("nodes", "time", "cpus", "ram"):
+        if values[name] == 0:  # to Slurm, that is no limit, or all of the node
+            raise cannot(f"--{name} 0", "give more than 0, or leave it out")
+    if not (values["name"] or "").isprintable():
+        raise cannot("that --name", "leave out the newline, or whatever else cannot be printed")
+    for name, _ in values["env"] or ():
+        if not (name.isascii() and name.decode().isidentifier()):
+            raise cannot(f"--env {os.fsdecode(name)}", "keep a name to letters, digits and _")
+    for argument in filter(_OWN.match, values["slurm_arg"] or ()):
+        raise cannot(f"--slurm-arg={argument}", "gpuctl sets that itself; see -o, --array, --chdir and --name")
+
+
+def flags(target: Target, values: options.Values, argv: list[str], model: str | None) -> list[str]:
+    """Those that srun and sbatch share."""
+    request, contact = asking.fields(values, [])
+    demand, program = request["demand"], os.path.basename(argv[0] if argv else values["file"])
+    gres = ":".join(filter(None, ("gpu", model, str(demand["gpus"]))))
+    occasions = commas(dict.fromkeys(commas(_MAIL[each] for each in request.get("notify", ())).split(",")))
+    settings = {
+        "job-name": values["name"] or (program if program.isprintable() else "") or "gpuctl",
+        "partition": target.partition,
+        "account": target.account,
+        "nodes": values["nodes"] or 1,
+        "ntasks-per-node": 1,
+        "gres": demand["gpus"] and gres,
+        "cpus-per-task": demand["cpus"],
+        "mem": demand["ram"] and f"{math.ceil(demand['ram'] / MIB)}M",
+        "time": demand["time"] and math.ceil(demand["time"] / 60),
+        "signal": demand["signal"] and f"{demand['signal']}@{math.ceil(demand['signal_before'])}",
+        "mail-type": occasions,
+        "mail-user": contact and commas(contact["contact"]["mail"]),
+    }
+    return [f"--{name}={value}" for name, value in settings.items() if value]
+
+
+def extra(target: Target, values: options.Values) -> list[str]:
+    """They come last, and so win."""
+    return [*target.slurm_args, *(values["slurm_arg"] or ())]
+
+
+def log_pattern(path: str, sweep: bool) -> str:
+    if "\\" in path or not path.isprintable():
+        why = ": Slurm cannot take a backslash or a newline in it"
+        raise cannot(f"the log {path!r}", "name another with -o", why)
+    if sweep and "{task}" in os.path.dirname(path):
+        raise cannot("-o with {task} in a folder's name", "put it in the file's name", ": it makes no folders")
+    return _around_task(path.replace("%", "%%"), "%a", str) if sweep else path.replace("%", "%%")
+
+
+def _around_task(text: str, task: str, write: Callable[[str], str]) -> str:
+    """As units.with_task, for a number that only Slurm will know."""
+    return task.join(part and write(part) for part in re.split(r"(?<!\$)\{task\}", text)) or write("")
+
+
+def _function(target: Target, values: options.Values, folder: str, sweep: bool) -> str:
+    lines = ["gpud_job() {", '    local gpud_command=("$@")', "    set --", f"    cd -- {quote(folder)} || exit 125"]
+    lines += [f"    eval {quote(target.preamble)} || exit 125"] * bool(target.preamble)
+    for name, value in values["env"] or ():
+        lines.append(f"    export {name.decode()}={quote(os.fsdecode(value))} || exit 125")
+    lines += [_VARIABLES, *[_OF_SWEEP] * sweep, *[_OF_NODES] * bool(values["nodes"])]
+    return "\n".join([*lines, '    exec -- "${gpud_command[@]}"', "}"])
+
+
+def _directive(flag: str) -> str:
+    name, equals, value = flag.partition("=")
+    if equals and not re.fullmatch(r"[\w@%+=:,./-]+", value):
+        value = '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+    return f"#SBATCH {name}{equals}{value}"
+
+
+def batch(
+    target: Target,
+    values: options.Values,
+    flags: list[str],
+    folder: str,
+    receipts: str,
+    work: list[str] | dict[int, str],
+) -> str:
+    """`work` is the command, or the line of a --file for each task."""
+    sweep = bool(values["array"] or values["file"])
+
+    def word(text: str) -> str:
+        return _around_task(text, '"$SLURM_ARRAY_TASK_ID"', quote) if sweep else quote(text)
+
+    if isinstance(work, dict):
+        cases = (f'{task}) set -- "${{SHELL:-/bin/sh}}" -c {word(line)} ;;' for task, line in work.items())
+        command = "\n".join(["case $SLURM_ARRAY_TASK_ID in", *cases, "esac"])
+    else:
+        command = " ".join(["set --", *map(word, work)])
+    start = '(gpud_job "$@")'
+    if values["nodes"] or values["signal"]:  # Slurm warns only steps
+        cpus = f" --cpus-per-task={values['cpus']}" if values["cpus"] else ""
+        start = f"srun --kill-on-bad-exit=1 --export=ALL{cpus} {_AS_STEP}"
+    head = "\n".join(["#!/bin/bash", *map(_directive, flags)])
+    end = _WITH_RECEIPT.format(folder=quote(receipts), start=start)
+    return "\n\n".join([head, _function(target, values, folder, sweep), command, end])
+
+
+def interactive(target: Target, values: options.Values, flags: list[str], folder: str, argv: list[str]) -> str:
+    command = join(argv) if argv else '"${SHELL:-/bin/sh}"'
+    start = f"cd -- {quote(folder)} &&\n    exec srun {join(flags)} \\\n        {_AS_STEP}\n"
+    return "\n\n".join(["#!/bin/bash", _function(target, values, folder, False), f"set -- {command}", start])

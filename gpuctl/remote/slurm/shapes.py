@@ -1,0 +1,140 @@
+"""Slurm's jobs and nodes in the shapes that a daemon gives."""
+
+import os
+import re
+from collections import Counter
+from dataclasses import replace
+
+from gpuctl import asking, options
+from gpuctl.remote.labels import Message
+from gpuctl.remote.slurm import records
+from gpuctl.remote.slurm.records import LIVE, WAITING, Record
+from gpuctl.remote.slurm.shell import Shell
+from gpuctl.units import commas, count, readable
+from gpuctl.wire import TIME_LIMIT_STATUS
+
+_UNKNOWN = [
+    "place",
+    "idle",
+    "pid",
+    "cgroup",
+    "gpu_seconds",
+    "gpu_seconds_used",
+    "energy",
+    "peak_gpu_memory",
+    "peak_ram",
+]
+_GRES = re.compile(r"(?:^|,)gpu(?::(?!\d+(?:[,(]|$))(\(null\)|[^:,(]+))?:(\d+)(?:\(IDX:([^)]*)\))?")
+_IN_SERVICE = ("idle", "mixed", "allocated", "completing", "planned")
+
+
+def demand(values: options.Values) -> Message:
+    asked = asking.fields({**values, "notify": None, "mail": None, "webhook": None}, [])[0]["demand"]
+    return {**asked, "type": commas(asked.pop("types")) or None, "gpu_ids": None, "res": {}}
+
+
+def _log(record: Record, pattern: str | None, task: str | None) -> bytes | None:
+    known = {"%": "%", "A": record.job, "a": task, "j": record.id, "u": record.user, "x": record.name}
+    return None if pattern is None else os.fsencode(re.sub(r"%(.)", lambda m: str(known.get(m[1]) or m[0]), pattern))
+
+
+def job(shell: Shell, record: Record, note: Message, task: int | str | None = None) -> Message:
+    own = record.uid == shell.uid
+    log = _log(record, note.get("log") or record.log, None if task is None else str(task)) if own else None
+    usual = demand(options.read_values("run", {})) | {"gpus": record.gpus, "type": record.model}
+    cwd = note.get("cwd") or record.cwd
+    same = [
+        "id",
+        "user",
+        "uid",
+        "name",
+        "state",
+        "reason",
+        "estimate",
+        "attempt",
+        "submitted",
+        "started",
+        "ended",
+        "exit_code",
+        "signal",
+        "nodes",
+    ]
+    return {
+        **dict.fromkeys(_UNKNOWN),
+        **{key: getattr(record, key) for key in same},
+        **{key: note.get(key, []) for key in ("command", "after", "after_any")},
+        "host": shell.target.name,
+        "sweep": record.job if isinstance(task, int) else None,
+        "task": task if isinstance(task, int) else None,
+        "tasks": None,
+        "kind": "submit" if record.batch else "run",
+        "demand": (note.get("demand") or usual) | ({"time": record.time} if record.time else {}),
+        "enforced": None,
+        "gpus": [],
+        "uuids": [],
+        "fenced": False,
+        "stints": [],
+        "cwd": cwd and readable(os.fsencode(cwd)),
+        "log": log and readable(log),
+        "access": log and {"log": log, "terminal": None},
+    }
+
+
+def sweep(shell: Shell, parts: list[Record], note: Message, whole: bool) -> Message:
+    """Unless `parts` is `whole`, those that have ended are not among them."""
+    sizes = Counter[str]()
+    for part in parts:
+        sizes[part.state] += part.size
+    live = [part for part in parts if part.state in LIVE]
+    failed = sorted((p for p in parts if p.state in ("failed", "timeout", "lost")), key=lambda p: p.ended or 0)
+    started = min((part.started for part in parts if part.started), default=None)
+    head = replace((live or parts)[0], id=parts[0].job, started=started, nodes=None, exit_code=None, signal=None)
+    if live:
+        head = replace(head, state="running" if started and head.state != "held" else head.state, ended=None)
+    else:
+        state = "failed" if failed else "cancelled" if sizes["cancelled"] else "done"
+        tally = ", ".join(f"{size} {state}" for state, size in sizes.items() if size)
+        reason = f"of {count(sizes.total(), 'task')}, {tally}"
+        head = replace(head, state=state, reason=reason, ended=max(part.ended or 0 for part in parts))
+    for first in () if live else failed[:1]:
+        code, signal = (TIME_LIMIT_STATUS, None) if first.state == "timeout" else (first.exit_code, first.signal)
+        why = f"{head.reason}; task {first.job}.{first.tasks[0][0]}: {first.reason}"
+        head = replace(head, exit_code=code, signal=signal, reason=why)
+    spans = records.numbers(note.get("array", "")) or sorted((s for p in parts for s in p.tasks), key=min)
+    ended = {"total": sizes.total(), "done": sizes["done"], "cancelled": sizes["cancelled"]}
+    ended["failed"] = sum(part.size for part in failed)
+    tasks = {
+        **(ended if whole else dict.fromkeys(ended)),
+        "unsuccessful": None,
+        "waiting": sum(sizes[state] for state in WAITING),
+        "running": sizes["running"] + sizes["ending"],
+        "limit": int(limit) if (limit := note.get("array", "").partition("%")[2]) else None,
+        "spans": [[span[0], span[-1], span.step] for span in spans],
+    }
+    return job(shell, head, note, "{task}") | {"tasks": tasks}
+
+
+def nodes(shell: Shell) -> tuple[list[Message], list[list[str]]]:
+    """Each GPU, and a row for each model on each node. Slurm does not report their memory or use."""
+    where = [f"--partition={shell.target.partition}"] * bool(shell.target.partition)
+    found = records.table(shell, ["sinfo", "--Node", *where], ["NodeList", "Gres", "GresUsed", "StateLong", "Reason"])
+    gpus, rows = list[Message](), []
+    for node, gres, used, word, why in {row[0]: row for row in found}.values():
+        taken = {model: (int(number), indices) for model, number, indices in _GRES.findall(used.replace(":(null)", ""))}
+        serves = word.rstrip("+-~#%") in _IN_SERVICE
+        reason = word + (f": {why}" if why not in ("none", "") else "")
+        first = 0
+        for model, total, _ in _GRES.findall(gres):
+            (number, listed), mine = taken.get(model, (0, "")), range(first, first := first + int(total))
+            leased = {index for span in records.numbers(listed) for index in span if index in mine}
+            leased = leased if len(leased) == number else set(mine[:number])
+            rows.append([node, model or "GPU", f"{len(mine) - number if serves else 0}/{total}", reason])
+            for index in mine:
+                idle = "free" if serves else "drained" if word.startswith(("drain", "maint", "reserved")) else "faulty"
+                gpus.append(
+                    dict.fromkeys(("slice", "uuid", "memory_total", "memory_used", "utilization"))
+                    | {"host": node, "index": index, "name": model or "GPU", "simulated": False, "sliced": False}
+                    | {"state": "leased" if index in leased else idle, "reason": None if serves else reason}
+                    | {"jobs": [], "users": [], "processes": []}
+                )
+    return gpus, rows

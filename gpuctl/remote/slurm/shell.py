@@ -1,0 +1,90 @@
+"""One bash, on the login node or here, that runs each request that it is sent on stdin."""
+
+import os
+import re
+import shlex
+import time
+from dataclasses import dataclass
+
+from gpuctl import client
+from gpuctl.remote import ssh
+from gpuctl.remote.targets import Target
+from gpuctl.units import readable
+from gpuctl.wire import Refusal
+
+# A request that is cut off in transit lacks its closing quote, so no part of it runs.
+_OPENING = r"""
+gpud_do() {
+    local said status
+    { said=$(eval "$1" 2>&1 >&3 3>&- </dev/null); status=$?; } 3>&1
+    printf 'MARK%s %sMARK' "$status" "$said"
+}
+cluster=$(scontrol show config 2>&1)
+printf MARK
+printf '%s\0' "$UID" "$(id -un)" "$(date +%s)" "$HOME" "${XDG_STATE_HOME-}" "$cluster"
+printf MARK
+"""
+
+
+def quote(word: str) -> str:
+    """On one line, and with no CR, which sbatch refuses."""
+    if word.isprintable():
+        return shlex.quote(word)
+    plain = (chr(byte) if 32 <= byte < 127 and byte not in b"\\'" else f"\\x{byte:02x}" for byte in os.fsencode(word))
+    return "$'" + "".join(plain) + "'"
+
+
+def join(words: list[str]) -> str:
+    return " ".join(map(quote, words))
+
+
+def one_line(said: str) -> str:
+    return "; ".join(line.strip() for line in said.splitlines() if line.strip())[:2000]
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int
+    out: bytes
+    said: str
+
+
+class Shell:
+    def __init__(self, target: Target) -> None:
+        self.target, self._mark = target, os.urandom(16).hex().encode()
+        opening = _OPENING.encode().replace(b"MARK", self._mark)
+        # A login shell has the site's PATH and `module`. Here, the caller's environment has them already.
+        self.session = ssh.Session(target, "bash -l -s" if target.host else "bash -s", opening, self._mark)
+        facts = self.session.until(self._mark, time.monotonic() + target.timeout)
+        uid, self.user, now, self.home, state, config, _ = map(os.fsdecode, facts.split(b"\0"))
+        if not (name := re.search(r"^ClusterName\s*= (\S+)", config, re.MULTILINE)):
+            raise self.failure(config)
+        self.uid, self.now = int(uid), int(now)
+        self.state = os.path.join(state if os.path.isabs(state) else f"{self.home}/.local/state", "gpud")
+        self.receipts = f"{self.state}/slurm/{name[1]}"
+
+    def failure(self, said: str) -> Refusal:
+        name = self.target.name
+        if "command not found" in said:
+            hint = "check its host in targets.toml, and that a login shell there has sbatch on its PATH"
+            return Refusal(f"cannot find Slurm on {name}: {one_line(said)}", hint)
+        return client.Down(f"cannot reach Slurm on {name}: {one_line(said)}", "see `scontrol ping` there")
+
+    def run(self, script: str) -> Result:
+        deadline = time.monotonic() + client.REPLY_SECONDS + self.target.timeout
+        self.session.write(os.fsencode(f"gpud_do {shlex.quote(script)}\n"), deadline)
+        out = self.session.until(self._mark, deadline)
+        status, _, said = readable(self.session.until(self._mark, deadline)).partition(" ")
+        return Result(int(status), out, said)
+
+    def must(self, script: str, what: str) -> bytes:
+        """A failure reaches the user in the words of the program that failed."""
+        if (result := self.run(script)).status:
+            hint = "those are its words; the cluster's manual or its admins can say more"
+            raise Refusal(f"cannot {what} on {self.target.name}: {one_line(result.said)}", hint)
+        return result.out
+
+    def at_exit(self, script: str) -> None:
+        """To be run when the connection ends, however gpuctl does."""
+        trap = shlex.quote(f"{{ {script}\n}} >/dev/null 2>&1") if script else "-"
+        self.session.write(os.fsencode(f"trap {trap} EXIT\n"), time.monotonic() + self.target.timeout)

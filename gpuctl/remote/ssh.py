@@ -1,0 +1,194 @@
+"""The system's ssh, with the user's own configuration, and a conversation with a program at its far end."""
+
+import hashlib
+import os
+import select
+import stat
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from functools import cache
+
+from gpuctl import client, terminal
+from gpuctl.remote.targets import Target
+from gpuctl.units import format_time, readable
+from gpuctl.wire import Refusal
+
+MAX_NOISE = 1 << 20  # from start-up files, before the greeting
+_OWN_SESSION = ("RemoteCommand=none", "ClearAllForwardings=yes", "PermitLocalCommand=no", "ForwardX11=no")
+_NEEDS_A_PERSON = ("Permission denied", "Host key verification failed", "Too many authentication failures")
+
+
+class Unreachable(client.Down):
+    """No request has reached the target."""
+
+
+class Lost(client.Unanswered):
+    """The connection failed after a request was sent."""
+
+
+def _sockets() -> str | None:
+    """A folder for shared connections, which no one else can enter."""
+    folder = os.path.join(os.environ.get("XDG_RUNTIME_DIR") or "/tmp", f"gpud-ssh-{os.geteuid()}")
+    with suppress(OSError):
+        with suppress(FileExistsError):
+            os.mkdir(folder, 0o700)
+        info = os.lstat(folder)
+        plain = len(folder) < 64 and all(c.isalnum() or c in "/-_." for c in folder)  # ssh expands the path
+        if plain and stat.S_ISDIR(info.st_mode) and info.st_uid == os.geteuid() and not info.st_mode & 0o077:
+            return folder
+    return None
+
+
+@cache
+def _settings(target: Target) -> list[str]:
+    """Only what the user has not set is added. Host keys are checked as they have it."""
+    assert target.host
+    try:
+        asked = subprocess.run(
+            ["ssh", "-G", "--", target.host], stdin=subprocess.DEVNULL, capture_output=True, timeout=target.timeout
+        )
+    except subprocess.TimeoutExpired:
+        raise _silent(target) from None
+    except OSError as error:
+        raise Refusal(f"cannot run ssh: {error.strerror}", "install OpenSSH's client") from None
+    if asked.returncode:
+        raise Refusal(f"cannot reach {target.name}: {_last_words(asked.stderr)}", "check ~/.ssh/config")
+    theirs = dict(line.partition(" ")[::2] for line in readable(asked.stdout).splitlines())
+    settings = list(_OWN_SESSION)
+    if "controlpath" not in theirs and (folder := _sockets()):
+        # ssh's own %C is the same for two hosts of one address behind different jump hosts.
+        name = hashlib.sha256(asked.stdout).hexdigest()[:20]
+        settings += ["ControlMaster=auto", f"ControlPath={folder}/{name}", "ControlPersist=10m"]
+    if theirs.get("serveraliveinterval") == "0":
+        settings += ["ServerAliveInterval=20", "ServerAliveCountMax=6"]
+    return [word for setting in settings for word in ("-o", setting)]
+
+
+def command(target: Target, program: str, *, tty: bool = False) -> list[str]:
+    assert target.host
+    mode = ["-t", "-e", "none", "-o", "LogLevel=QUIET"] if tty else ["-T"]
+    return ["ssh", *mode, "-o", "BatchMode=yes", *_settings(target), "--", target.host, program]
+
+
+def _silent(target: Target) -> Refusal:
+    hint = "see whether it is up; a slow one can be given a longer timeout in targets.toml"
+    return Unreachable(f"cannot reach {target.name}: no answer within {format_time(target.timeout)}", hint)
+
+
+def _last_words(said: bytes) -> str:
+    lines = [line.strip() for line in readable(said).splitlines() if line.strip()]
+    return "; ".join(lines[-2:])[-300:] or "the connection was closed"
+
+
+class Session:
+    """`program` runs on the target's host, or here if it has none. It is ready once it has written `greeting`."""
+
+    def __init__(self, target: Target, program: str, opening: bytes, greeting: bytes) -> None:
+        self.target, self.buffer = target, bytearray()
+        self._program, self._ready = program, False
+        try:
+            self._begin(opening, greeting)
+        except Refusal as refusal:
+            if not (refusal.code == "login" and self._log_in()):
+                raise
+            self._begin(opening, greeting)
+        self._ready = True
+
+    def _begin(self, opening: bytes, greeting: bytes) -> None:
+        deadline = time.monotonic() + self.target.timeout
+        argv = command(self.target, self._program) if self.target.host else self._program.split()
+        # Not a pipe: a shared connection outlives this process, and may keep its stderr.
+        self._said = os.memfd_create("ssh")
+        pipe = subprocess.PIPE
+        try:
+            # In a session of its own, Ctrl-C does not cut the line on which it is to be passed on.
+            self._child = subprocess.Popen(
+                argv, stdin=pipe, stdout=pipe, stderr=self._said, bufsize=0, start_new_session=True
+            )
+        except OSError as error:
+            raise Refusal(f"cannot run {argv[0]}: {error.strerror}", "see `ulimit -u`, and your PATH") from None
+        assert self._child.stdin
+        assert self._child.stdout
+        self._to, self._from = self._child.stdin, self._child.stdout
+        os.set_blocking(self._to.fileno(), False)
+        self.write(opening, deadline)
+        self.until(greeting, deadline, MAX_NOISE)
+
+    def _log_in(self) -> bool:
+        """Let ssh ask for a password, a code or a new host's key. The connection is then shared."""
+        alone = threading.current_thread() is threading.main_thread()
+        if not (alone and self.target.host and os.isatty(0) and os.isatty(2) and terminal.is_foreground()):
+            return False
+        argv = ["ssh", "-nT", *_settings(self.target), "--", self.target.host, "true"]
+        return subprocess.run(argv, stdout=sys.stderr).returncode == 0
+
+    def fileno(self) -> int:
+        return self._from.fileno()
+
+    def _await(self, fd: int, event: int, deadline: float) -> None:
+        poll = select.poll()
+        poll.register(fd, event)
+        if not poll.poll(max(0, deadline - time.monotonic()) * 1000):
+            self.close()
+            raise self._lost("it has stopped answering") if self._ready else _silent(self.target)
+
+    def write(self, data: bytes, deadline: float) -> None:
+        rest = memoryview(data)
+        with suppress(BrokenPipeError):  # reading tells why
+            while rest:
+                self._await(self._to.fileno(), select.POLLOUT, deadline)
+                rest = rest[self._to.write(rest) or 0 :]
+
+    def read(self, deadline: float) -> None:
+        """Add to `buffer`."""
+        self._await(self.fileno(), select.POLLIN, deadline)
+        if not (data := os.read(self.fileno(), 1 << 20)):
+            raise self._ended()
+        self.buffer += data
+
+    def until(self, mark: bytes, deadline: float, most: int = sys.maxsize) -> bytes:
+        """Take all up to the next `mark`."""
+        begin = 0
+        while (at := self.buffer.find(mark, begin)) < 0:
+            if (begin := max(0, len(self.buffer) - len(mark))) > most:
+                self.close()
+                hint = "have its start-up files print nothing when there is no terminal"
+                raise Refusal(f"cannot use {self.target.name}: your shell there prints without end", hint)
+            self.read(deadline)
+        before = bytes(self.buffer[:at])
+        del self.buffer[: at + len(mark)]
+        return before
+
+    def _lost(self, why: str) -> Refusal:
+        return Lost(f"lost the connection to {self.target.name}: {why}", f"try `ssh {self.target.host}`")
+
+    def _ended(self) -> Refusal:
+        with suppress(subprocess.TimeoutExpired):
+            self._child.wait(1)
+        size = os.fstat(self._said).st_size
+        said = _last_words(os.pread(self._said, 4096, max(0, size - 4096)))
+        status, name, host = self._child.returncode, self.target.name, self.target.host
+        self.close()
+        if self._ready:
+            return self._lost(said)
+        if status in (126, 127) and not self.target.slurm:
+            hint = f"install gpud there, or set gpuctl to its path under [{name}] in targets.toml"
+            return Refusal(f"cannot run gpuctl on {name}: {said}", hint)
+        if any(words in said for words in _NEEDS_A_PERSON):
+            return Refusal(f"cannot log in to {name}: {said}", f"see that `ssh {host} true` works first", "login")
+        return Unreachable(f"cannot reach {name}: {said}", f"try `ssh {host}`, and check the name against targets.toml")
+
+    @property
+    def closed(self) -> bool:
+        return self._to.closed
+
+    def close(self) -> None:
+        if not self.closed:
+            self._to.close()
+            self._from.close()
+            os.close(self._said)
+            self._child.kill()
+            self._child.wait()
