@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import sys
 
-from gpuctl import client, options
+from gpuctl import client, options, taskfile
 from gpuctl.following import Message
 from gpuctl.runner import command
 from gpuctl.terminal import shorten
@@ -19,27 +19,75 @@ MAX_SHIFTED = 100
 _NOT_OFFERED = ("file", "chdir", "tty", "on", "nodes", "slurm_arg", "dry_run")
 # Words with nothing in them for a shell to expand.
 _PLAIN = re.compile(r"""(?:[\w@%+=:,./ -]|\{task\}|'[^']*'|"[^"$`\\]*")+""", re.ASCII)
+# What `gpuctl submit` says of its file and its arguments, and what that means in a form. The page renames the options.
+_REWORDED = (
+    (r"submit \S+, line (\d+):", r"submit line \1:"),
+    (r"submit -:", "submit it:"),
+    (r": - has only", ": you gave only"),
+    # The shell's own complaint may be of the brackets in which the line was checked.
+    (
+        r"(line \d+): .*\nhint: each line must be a whole command",
+        r"\1: it is not a whole shell command\n"
+        "hint: check its quotes and brackets; each line runs by itself, so write a loop on one line",
+    ),
+    (r"is the file cut short\?", "leave out the backslash"),
+    (r"save the file as UTF-8", "type it again"),
+    (r", or use `gpuctl run -- sh -c .*|, and use `gpuctl logs -f`|, without --gpu-ids", ""),
+)
 
 
 def _flags(given: Message) -> list[str]:
     known = {option.name: option for option in options.OPTIONS["submit"] if option.name not in _NOT_OFFERED}
     if unknown := given.keys() - known.keys():
         raise Refusal(f"cannot use the option {min(unknown)!r}", "see `gpuctl submit --help`", "usage")
+    if isinstance(output := given.get("output"), str):
+        given = given | {"output": os.path.expanduser(output.strip())}  # no shell has seen it
     flags = {name: known[name].flags[-1] for name, value in given.items() if value not in ("", False, None)}
     return [f"{flag}={given[name]}" if known[name].read else flag for name, flag in flags.items()]
 
 
-def _words(line: str, environment: dict[bytes, bytes], folder: str) -> list[str]:
+def _reworded(said: str) -> str:
+    for pattern, words in _REWORDED:
+        said = re.sub(pattern, words, said)
+    return said
+
+
+def _refusal(said: str) -> Refusal:
+    message, _, hint = _reworded(said).rpartition("\nhint: ")
+    return Refusal(message or hint or "cannot submit it", hint if message else "")
+
+
+def _check_syntax(text: str, shell: bytes) -> None:
+    """As `submit --file` does for several lines."""
+    with open(os.memfd_create("commands"), "wb", buffering=0) as file:
+        file.write(text.encode())
+        try:
+            taskfile.pack(f"/proc/self/fd/{file.fileno()}", shell, None)
+        except Refusal as refusal:
+            raise _refusal(f"{refusal.message}\nhint: {refusal.hint}") from None
+
+
+def _is_builtin(word: str, environment: dict[bytes, bytes]) -> bool:
+    """Of a word that names no program. Each shell has its own builtins and keywords, so it is asked."""
+    if not re.fullmatch(r"\w+|[.:]", word):
+        return False
+    argv = [command.shell(environment), b"-c", b"type " + word.encode()]
+    result = subprocess.run(argv, stdin=subprocess.DEVNULL, env=environment, capture_output=True, check=False)
+    return result.returncode == 0
+
+
+def _words(line: str, text: str, environment: dict[bytes, bytes], folder: str) -> list[str]:
     """A plain command is run as it is, so that `ls` shows it well and a misspelt one is refused at once."""
     if _PLAIN.fullmatch(line):
         words = shlex.split(line)
         try:
             command.locate(os.fsencode(words[0]), environment, os.fsencode(folder))
         except Refusal:
-            if "=" not in words[0] and words[0] not in ("source", ".", "exec", "exit", "time", "cd", "ulimit"):
+            if "=" not in words[0] and not _is_builtin(words[0], environment):
                 return words
         else:
             return words
+    _check_syntax(text, command.shell(environment))
     return [os.fsdecode(command.shell(environment)), "-c", line]
 
 
@@ -55,18 +103,17 @@ def submit(text: str, folder: str, python: str, given: Message) -> Message:
         raise Refusal("cannot submit nothing", "type a command, or several with one on each line", "usage")
     if len(lines) > 1:
         given = given | {"name": given.get("name") or shorten(lines[0], 60) + f" and {len(lines) - 1} more"}
-    work = ["--", *_words(lines[0], environment, folder)] if len(lines) == 1 else ["--file=-"]
     this_program = [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]]
-    argv = [*this_program, "submit", f"--chdir={folder}", *_flags(given), *work]
     try:
+        work = ["--", *_words(lines[0], text, environment, folder)] if len(lines) == 1 else ["--file=-"]
+        argv = [*this_program, "submit", f"--chdir={folder}", *_flags(given), *work]
         result = subprocess.run(argv, input=text.encode(), env=environment, capture_output=True, check=False)
     except (OSError, ValueError) as error:
-        raise Refusal(f"cannot submit it: {error}", "put a long command in a script", "usage") from None
-    said = result.stderr.decode(errors="replace").replace("submit -, line", "submit line").splitlines()
-    said = [line.removeprefix("gpuctl: ") for line in said]
+        hint = "check SHELL" if isinstance(error, FileNotFoundError) else "put a long command in a script"
+        raise Refusal(f"cannot submit it: {error}", hint, "usage") from None
+    said = [line.removeprefix("gpuctl: ") for line in result.stderr.decode(errors="replace").splitlines()]
     if result.returncode:
-        message, _, hint = "\n".join(said).rpartition("\nhint: ")
-        raise Refusal(message or hint or "cannot submit it", hint if message else "")
+        raise _refusal("\n".join(said))
     return {"job": int(result.stdout), "said": said}
 
 

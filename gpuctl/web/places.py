@@ -47,13 +47,24 @@ def choices(typed: str) -> Message:
     }
 
 
+def _root_of(file: str) -> str:
+    """Only PATH is changed, so an interpreter is of use only if the `python` beside it is the same."""
+    root = os.path.dirname(os.path.dirname(file))
+    virtual = os.path.exists(os.path.join(root, "pyvenv.cfg"))
+    if not (_is_python(root) and (virtual or os.path.samefile(file, os.path.join(root, "bin/python")))):
+        hint = f"leave the environment empty, and begin the command with {file}"
+        raise Refusal(f"cannot use {file}: it is not the `python` of a virtual or conda environment", hint, "usage")
+    return root
+
+
 def activated(environment: dict[bytes, bytes], python: str, folder: str) -> dict[bytes, bytes]:
     """As `activate` would leave it. `python` is the environment's folder, or its interpreter."""
     root = os.path.normpath(os.path.join(folder, os.path.expanduser(python)))
-    root = os.path.dirname(os.path.dirname(root)) if os.path.isfile(root) else root
+    root = _root_of(root) if os.path.isfile(root) else root
     if not _is_python(root):
         hint = "name a virtual or conda environment's folder, or leave it empty"
-        raise Refusal(f"cannot use the environment {root}: it has no bin/python", hint, "usage")
+        why = "it has no bin/python" if os.path.exists(root) else "there is no such folder"
+        raise Refusal(f"cannot use the environment {root}: {why}", hint, "usage")
     result = {k: v for k, v in environment.items() if k not in (b"PYTHONHOME", b"VIRTUAL_ENV", b"CONDA_PREFIX")}
     result[b"PATH"] = os.fsencode(root) + b"/bin:" + environment.get(b"PATH", os.fsencode(os.defpath))
     for variable, mark in ((b"VIRTUAL_ENV", "pyvenv.cfg"), (b"CONDA_PREFIX", "conda-meta")):

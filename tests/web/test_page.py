@@ -87,6 +87,14 @@ def test_many_lines_run_in_the_chosen_folder_and_environment(gpud, page):
     assert gpud.ok("logs", "1.0") == f"{work}\n"
 
 
+def test_a_refusal_names_fields_and_not_options(page):
+    problem = page.locator("form .problem")
+    submit(page, "true", folder="/nope")
+    expect(problem).to_contain_text("check “Folder”")
+    submit(page, "true", folder="", gpu_mem="a --time b")
+    expect(problem).to_contain_text("“GPU memory”: cannot read 'a --time b'")
+
+
 def test_markup_stays_text(gpud, page):
     gpud.gated("--name", MARKUP, script=f"echo '{MARKUP}'; printf '\\033]8;;javascript:alert(3)\\007link\\n'")
     gpud.submit("-n", "2", "echo", MARKUP)

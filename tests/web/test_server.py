@@ -83,6 +83,12 @@ def test_bad_input_is_explained(gpud, web):
         (web.submit(" \n# nothing"), "cannot submit nothing"),
         (web.submit("pyhton train.py"), "command not found"),
         (web.submit("true\necho 'open"), "line 2"),
+        (web.submit('# one line\necho "unclosed'), "cannot submit line 2: it is not a whole shell command"),
+        (web.submit("for a in 1 2; do\necho $a\ndone"), "cannot submit line 1: it is not a whole shell command"),
+        (web.submit("sleep 9 &"), "line 1: it ends in &"),
+        (web.submit("true\ntrue", array="0-3"), "cannot run task 3: you gave only 2 commands"),
+        (web.submit("true", python="/bin/sh"), "cannot use /bin/sh: it is not the `python` of"),
+        (web.submit("true", python="/no/such"), "no such folder"),
         (web.submit("true", folder="/no/such"), "cannot enter the folder"),
         (web.submit("true", python="/etc"), "no bin/python"),
         (web.submit("true", gpus="3"), "this machine has 2"),
@@ -106,6 +112,9 @@ def test_bad_input_is_explained(gpud, web):
         ("echo 'a  b' --c=d", ["echo", "a  b", "--c=d"], "a  b --c=d\n"),
         ("A=1 printenv A", ["-c", "A=1 printenv A"], "1\n"),
         ('echo "$GPUD_GPUS" | cat', ["-c", 'echo "$GPUD_GPUS" | cat'], "0\n"),
+        ("command -v cd", ["-c", "command -v cd"], "cd\n"),
+        ("export A=1", ["-c", "export A=1"], ""),
+        ("umask 077", ["-c", "umask 077"], ""),
         ("echo a \\\n b", ["echo", "a", "b"], "a b\n"),
     ],
 )
@@ -113,6 +122,13 @@ def test_a_line_means_what_it_would_in_a_shell(gpud, web, line, shown, output):
     job = web.submit(line)["job"]
     assert gpud.ok("logs", "-f", job) == output
     assert gpud.job(job)["command"][-len(shown) :] == shown
+
+
+def test_a_tilde_in_the_log_file_is_the_home_folder(gpud):
+    gpud.start(1)
+    gpud.env["HOME"] = str(gpud.folder / "me")
+    gpud.ok("wait", Web(gpud).submit("echo hello", output="~/my.log")["job"])
+    assert (gpud.folder / "me/my.log").read_text() == "hello\n"
 
 
 def test_an_admin_who_reorders_does_not_pass_others(gpud):

@@ -16,6 +16,15 @@ const RARE = [
   ["output", "Log file", "optional"], ["share", "Share a GPU"], ["preemptible", "Preemptible"],
 ];
 
+const LABELS = new Map([
+  ...[...COMMON, ...RARE].map(([name, label]) => [`--${name.replace("_", "-")}`, label]),
+  ["--chdir", "Folder"], ["-n", "GPUs"], ["-o", "Log file"],
+]);
+
+// A refusal names options, where the form has fields. What it quotes stays as it is.
+const relabelled = (text) =>
+  text.replace(/`[^`]*`|(?<!\w)'[^']*'|(?<!\S)--?[a-z][a-z-]*/g, (word) => (LABELS.has(word) ? `“${LABELS.get(word)}”` : word));
+
 function field([name, label, example], more = {}) {
   if (!example) return h("label.flag", null, h("input", { name, type: "checkbox" }), label);
   const attributes = { name, placeholder: example, spellcheck: "false", autocapitalize: "off", autocomplete: "off" };
@@ -69,7 +78,7 @@ export function submitPage(main, signal, shell) {
       toast(`Job ${job} is submitted`, said.map((line) => h("div", null, line)));
       if (!signal.aborted) location.hash = `#/job/${job}`;
     } catch (error) {
-      update(outcome, problem(error));
+      update(outcome, problem({ message: relabelled(error.message), hint: relabelled(error.hint) }));
     } finally {
       form.ariaBusy = null;
     }
