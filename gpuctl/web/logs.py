@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import BinaryIO
@@ -10,9 +11,12 @@ from aiohttp import web
 
 from gpuctl import logfile
 from gpuctl.units import readable
+from gpuctl.web import redraws
 from gpuctl.wire import Refusal
 
-MAX_BYTES, MAX_LINES = 1 << 19, 1000
+MAX_BYTES, MAX_LINES = 1 << 19, 1000  # of one piece
+# Progress bars draw few lines from many bytes, so a window takes pieces until it is full or has cost too much.
+FULL_LINES, MAX_PIECES, MAX_CPU_SECONDS = 200, 128, 1.0
 
 
 @contextmanager
@@ -44,15 +48,34 @@ def _beginning_at(log: BinaryIO, begin: int) -> bytes:
     return data if whole else data[: len(data) - len(lines[-1])]
 
 
+def _filled(log: BinaryIO, edge: int, size: int, backwards: bool) -> tuple[int, int, bytes]:
+    """Where a window from `edge` begins and ends in the file, and what draws it."""
+    at, lines, shown = edge, 0, b""
+    deadline = time.thread_time() + MAX_CPU_SECONDS
+    for _ in range(MAX_PIECES):
+        if backwards:
+            at, data = _ending_at(log, at)
+        else:
+            at += len(data := _beginning_at(log, at))
+        piece, rows = redraws.thinned(data)
+        lines, shown = lines + rows, piece + shown if backwards else shown + piece
+        full = lines >= FULL_LINES or len(shown) >= MAX_BYTES // 2
+        if full or not data or not 0 < at < size or time.thread_time() > deadline:
+            break
+    return min(at, edge), max(at, edge), shown
+
+
 def window(path: bytes, after: int | None, before: int | None, following: str | None) -> web.Response:
     """By default, the end. One who is `following` a file and has fallen behind, or lost it, gets the end too."""
     with _explained(path), logfile.opened(path) as log:
         info = os.fstat(log.fileno())
-        begin, data = after, b"" if after is None else _beginning_at(log, min(after, info.st_size))
-        behind = following and (following != str(info.st_ino) or (after or 0) + len(data) < info.st_size)
-        if begin is None or begin > info.st_size or behind:
-            begin, data = _ending_at(log, info.st_size if before is None else min(before, info.st_size))
-    about = {"Log-Begin": begin, "Log-Size": max(info.st_size, begin + len(data)), "Log-File": info.st_ino}
+        size, found = info.st_size, None
+        if after is not None and after <= size and following in (None, str(info.st_ino)):
+            found = _filled(log, after, size, backwards=False)
+        if found is None or (following and found[1] < size):
+            found = _filled(log, size if before is None else min(before, size), size, backwards=True)
+    begin, end, data = found
+    about = {"Log-Begin": begin, "Log-End": end, "Log-Size": max(size, end), "Log-File": info.st_ino}
     return web.Response(body=data, headers={name: str(value) for name, value in about.items()})
 
 

@@ -1,5 +1,7 @@
 """The page, in a real browser."""
 
+import json
+import random
 import re
 import signal
 import subprocess
@@ -7,6 +9,7 @@ import sys
 
 from playwright.sync_api import expect
 
+from gpuctl.web.redraws import thinned
 from tests.support.harness import as_user, finish, need_root
 from tests.web.support import Web
 
@@ -129,6 +132,75 @@ def test_colours_and_progress_bars_are_drawn_as_on_a_terminal(gpud, page):
     expect(lines.get_by_text("red", exact=True)).to_have_css("font-weight", "700")
     (gpud.folder / "out").write_text("begun anew\n")
     expect(lines).to_have_text(["begun anew"])
+
+
+def log_of(gpud, page, text):
+    gpud.ok("wait", gpud.submit("-o", "out", "true"))
+    (gpud.folder / "out").write_text(text)
+    page.goto(f"{page.url}#/job/1")
+    return page.get_by_role("log").locator("> div")
+
+
+def test_a_colours_arguments_are_not_taken_for_codes(gpud, page):
+    codes = {"space": "38:2::255:0:0", "bare": "38:2:255:0:0", "index": "38:5:196", "curly": "4:3", "off": "4;4:0"}
+    codes |= {"under": "4;58;5;3"}
+    lines = log_of(gpud, page, "".join(f"\x1b[0;{code}m{word}\n" for word, code in codes.items()))
+    for word in ("space", "bare", "index"):
+        expect(lines.get_by_text(word)).to_have_css("color", "rgb(255, 0, 0)")
+    for word, line in (("curly", "underline"), ("under", "underline"), ("off", "none")):
+        expect(lines.get_by_text(word)).to_have_css("text-decoration-line", line)
+        expect(lines.get_by_text(word)).to_have_css("font-style", "normal")
+
+
+def test_progress_bars_do_not_crowd_out_the_lines_before_them(gpud, page):
+    bar = "".join(f"\r{step} {'#' * 80}" for step in range(3000))
+    nested = "".join(f"\router {step}\n\rinner {step}\x1b[A" for step in range(5000))
+    lines = log_of(gpud, page, "".join(f"epoch {epoch}\n{bar}\n" for epoch in range(5)) + nested)
+    epochs = [line for epoch in range(5) for line in (f"epoch {epoch}", f"2999 {'#' * 80}")]
+    expect(lines).to_have_text([*epochs, "outer 4999", "inner 4999"])
+    expect(page.get_by_role("button", name="Earlier")).to_be_disabled()
+    with (gpud.folder / "out").open("a") as out:
+        out.write("\n\nthe end\n")
+    expect(lines).to_have_text([*epochs, "outer 4999", "inner 4999", "the end"])
+
+
+def test_leaving_out_what_is_overwritten_changes_nothing_that_is_drawn(page):
+    words = ["a", "bb", "cccc", "é█", "\r", "\r", "\r", "\n", "\b", "\t"]
+    words += [f"\x1b[{code}" for code in ("A", "2A", "F", "K", "2K", "1K", "3C", "31m", "1m", "0m")]
+    chance, cases = random.Random(0), []
+    for _ in range(2000):
+        data = "".join(chance.choices(words, k=25)).encode()
+        cut = chance.randrange(len(data))
+        cases.append([list(data), list(thinned(data[:cut])[0] + thinned(data[cut:])[0])])
+    assert sum(len(thin) < len(data) for data, thin in cases) > 1000
+    differing = """async (cases) => {
+      const { Screen } = await import("/static/screen.js");
+      const drawn = (bytes) => {
+        const screen = new Screen(document.createElement("div"));
+        screen.write(Uint8Array.from([...Array(50).fill(10), ...bytes, 33]));
+        const cells = (line, row) => line.cells.flatMap((cell, at) => (cell ? [row, at, cell, line.styles[at]] : []));
+        return String(screen.lines.flatMap(cells));
+      };
+      return JSON.parse(cases).filter(([data, thin]) => drawn(data) !== drawn(thin));
+    }"""
+    assert [list(map(bytes, case)) for case in page.evaluate(differing, json.dumps(cases))] == []
+
+
+def test_a_missing_log_is_explained_and_cannot_be_downloaded(gpud, page):
+    download = page.get_by_role("button", name="Download")
+    expect(log_of(gpud, page, "hello\n")).to_have_text(["hello"])
+    page.get_by_role("button", name="Follow").click()  # so that the page does not notice by itself
+    (gpud.folder / "out").unlink()
+    for act in (download.click, page.reload):
+        act()
+        expect(page.get_by_text("It may have been moved or deleted.")).to_be_visible()
+        expect(download).to_be_disabled()
+    gpud.hold("-n", "2")
+    page.evaluate("job => location.hash = `#/job/${job}`", job := gpud.submit("true"))
+    expect(page.get_by_text("There is no log yet.")).to_be_visible()
+    expect(download).to_be_disabled()
+    gpud.ok("cancel", job)
+    expect(page.get_by_text("It never started")).to_be_visible()
 
 
 def test_a_long_log_is_paged_with_no_line_lost(gpud, page):

@@ -161,6 +161,18 @@ def test_a_gigabyte_and_stalled_readers_cost_no_memory(gpud, web):
         response.close()
 
 
+def test_a_window_on_endless_progress_bars_is_bounded(gpud, web):
+    gpud.ok("wait", job := gpud.submit("-o", "out", "true"))
+    (gpud.folder / "out").write_bytes((b"\r" + b"#" * 999) * 100_000)
+    web.api("overview")
+    before = web.peak_memory()
+    for query in ("", "after=0"):
+        with web.open(f"/api/jobs/{job}/log?{query}") as window:
+            assert 1 << 19 < int(window.getheader("Log-End")) - int(window.getheader("Log-Begin")) <= 64 << 20
+            assert len(window.read()) < 1 << 19
+    assert web.peak_memory() - before < 32 << 20
+
+
 def test_a_long_queue_is_listed_by_pages_in_its_order(gpud, web):
     gpud.hold("-n", "2")
     batch = {"log": b"/dev/null"}

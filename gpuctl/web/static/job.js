@@ -60,7 +60,7 @@ export function jobPage(main, signal, shell, ref) {
       job.tasks && taskLinks(job));
     if (first && !job.log?.includes("{task}")) {
       const why = job.kind === "submit" ? `Only ${job.user} can read its log.` : "Only a submitted job has a log.";
-      middle.append(...(job.log ? logView(ref, signal) : [heading("Log"), empty(why)]));
+      middle.append(...(job.log ? logView(ref, signal, () => job) : [heading("Log"), empty(why)]));
     }
     const facts = job.facts.filter(([label]) => !SHOWN_ABOVE.includes(label));
     update(bottom,

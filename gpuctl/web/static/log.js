@@ -7,23 +7,35 @@ import { Screen } from "./screen.js";
 const MAX_LINES = 2500;
 const bytes = (n) => (n < 2 ** 10 ? `${n} bytes` : n < 2 ** 20 ? `${(n / 2 ** 10).toFixed(1)}K` : `${(n / 2 ** 20).toFixed(1)}M`);
 
-export function logView(ref, signal) {
+function whyNoLog(job, wasThere) {
+  if (wasThere || (job.ended && job.started)) return `There is no log at ${job.log}. It may have been moved or deleted.`;
+  return job.ended ? "It never started, so it has no log." : "There is no log yet.";
+}
+
+// `job` gives the job as it stands now.
+export function logView(ref, signal, job) {
   const box = h("div.log", { tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Log" });
   const [screen, status] = [new Screen(box), h("p.dim")];
   // `marks` are the places at which the top may be cut off: a byte of the file, and its line on the screen.
   let [marks, end, file, following, atEnd, turn] = [[], null, null, true, true, 0];
 
+  async function ask(fields) {
+    try {
+      const reply = await request(query(`jobs/${ref}/log`, fields), within());
+      save.disabled = false;
+      return reply;
+    } catch (error) {
+      if (isOutage(error)) return null;
+      save.disabled = true;
+      update(status, error.code === "no-log" ? whyNoLog(job(), file) : `${error.message}; ${error.hint}`);
+      return null;
+    }
+  }
+
   async function load(fields, toTop = false) {
     const mine = ++turn;
-    let reply;
-    try {
-      reply = await request(query(`jobs/${ref}/log`, fields), within());
-    } catch (error) {
-      const words = error.code === "no-log" ? "There is no log yet." : `${error.message}; ${error.hint}`;
-      if (!isOutage(error)) update(status, words);
-      return;
-    }
-    if (mine !== turn || (fields.following && !following)) return;
+    const reply = await ask(fields);
+    if (!reply || mine !== turn || (fields.following && !following)) return;
     const [begin, size] = ["Log-Begin", "Log-Size"].map((name) => Number(reply.headers.get(name)));
     if (!fields.following || begin !== end || file !== reply.headers.get("Log-File")) {
       screen.clear();
@@ -31,7 +43,7 @@ export function logView(ref, signal) {
     }
     if (marks.at(-1)?.line !== screen.row) marks.push({ begin, line: screen.row });
     screen.write(reply.bytes);
-    [end, file] = [begin + reply.bytes.byteLength, reply.headers.get("Log-File")];
+    [end, file] = [Number(reply.headers.get("Log-End")), reply.headers.get("Log-File")];
     while (screen.lines.length > MAX_LINES && marks.length > 1) {
       const dropped = marks[1].line;
       screen.dropFirst(dropped);
@@ -42,7 +54,7 @@ export function logView(ref, signal) {
     buttons.Start.disabled = buttons.Earlier.disabled = marks[0].begin === 0;
     buttons.Later.disabled = atEnd;
     const part = marks[0].begin || !atEnd ? `${bytes(marks[0].begin)} to ${bytes(end)} of ` : "";
-    update(status, size ? part + bytes(size) : "The log is empty so far.");
+    update(status, size ? part + bytes(size) : `The log is empty${job().ended ? "" : " so far"}.`);
   }
 
   function follow(on) {
@@ -69,8 +81,14 @@ export function logView(ref, signal) {
     if (!atBottom) buttons.Later.disabled = false;
   });
   const secret = h("input", { type: "hidden", name: "token" });
-  const form = { method: "post", action: `/api/jobs/${ref}/download`, onsubmit: () => (secret.value = token()) };
-  const download = h("form", form, secret, h("button", null, "Download"));
+  const save = h("button", { disabled: true }, "Download");
+  const download = h("form", { method: "post", action: `/api/jobs/${ref}/download` }, secret, save);
+  // A refusal would replace the page, so see first that the log is still there.
+  download.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    secret.value = token();
+    if (await ask({ before: 0 })) download.submit();
+  });
 
   follow(true);
   poll(signal, 0.5, null, () => following && load(file ? { after: end, following: file } : {}));

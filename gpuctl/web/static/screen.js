@@ -17,14 +17,19 @@ function indexed(number) {
   return `rgb(${[36, 6, 1].map((unit) => Math.floor((number - 16) / unit) % 6).map((level) => level && 55 + 40 * level)})`;
 }
 
-function restyled(pen, codes) {
+// A code's arguments follow it after colons, or, for a colour, may pose as further codes.
+function restyled(pen, parameters) {
+  const codes = parameters.split(";");
   while (codes.length) {
-    const code = codes.shift();
+    const [code, ...own] = codes.shift().split(":").map(Number);
     const layer = Math.floor(code / 10) % 2 ? "fore" : "back";
     if (code === 0) pen = {};
+    else if (code === 4 && own.length) pen = { ...pen, underline: own[0] !== 0 };
     else if (code in SWITCHES) pen = { ...pen, ...SWITCHES[code] };
-    else if (code === 38 || code === 48) {
-      pen = { ...pen, [layer]: codes.shift() === 5 ? indexed(codes.shift()) : `rgb(${codes.splice(0, 3)})` };
+    else if ([38, 48, 58].includes(code)) {
+      const [kind, ...values] = own.length ? own : codes.splice(0, Number(codes[0]) === 5 ? 2 : 4).map(Number);
+      const levels = values.length > 3 ? values.slice(1, 4) : values; // a colour space may come first
+      if (code !== 58) pen = { ...pen, [layer]: kind === 5 ? indexed(values[0]) : `rgb(${levels})` }; // 58 is the underline's
     } else if (code % 10 < 8 && [3, 4, 9, 10].includes(Math.floor(code / 10))) {
       pen = { ...pen, [layer]: indexed((code % 10) + (code >= 90 ? 8 : 0)) };
     }
@@ -56,9 +61,9 @@ export class Screen {
   write(bytes) {
     const text = this.held + this.decoder.decode(bytes, { stream: true });
     this.held = UNFINISHED.exec(text.slice(-1100))?.[0] ?? "";
-    for (const [token, numbers, command, plain] of text.slice(0, text.length - this.held.length).matchAll(TOKEN)) {
+    for (const [token, parameters, command, plain] of text.slice(0, text.length - this.held.length).matchAll(TOKEN)) {
       if (plain) this.put(plain);
-      else if (command) this.obey(command, numbers.split(/[;:]/).map(Number));
+      else if (command) this.obey(command, parameters);
       else if (token === "\n") this.newLine();
       else if (token === "\r") this.column = 0;
       else if (token === "\b") this.column = Math.max(0, this.column - 1);
@@ -89,10 +94,12 @@ export class Screen {
     }
   }
 
-  obey(command, numbers) {
+  obey(command, parameters) {
+    if (/^[<-?]/.test(parameters)) return; // private to some terminal
+    const numbers = parameters.split(";").map(Number);
     const steps = numbers[0] || 1;
     if ("EF".includes(command)) this.column = 0;
-    if (command === "m") this.style = css((this.pen = restyled(this.pen, numbers)));
+    if (command === "m") this.style = css((this.pen = restyled(this.pen, parameters)));
     else if ("AF".includes(command)) this.row = Math.max(0, this.row - steps);
     else if ("BE".includes(command)) this.row = Math.min(this.lines.length, this.row + steps);
     else if ("CDG".includes(command)) {
