@@ -122,7 +122,14 @@ def _own_line() -> list[Message]:
     return sorted((job for job in listing["jobs"] if job["place"] and not job["sweep"]), key=lambda job: job["place"])
 
 
-def move(where: Message, to: str) -> None:
+def move(where: Message, to: str) -> Message:
+    """Says where the job then stands."""
+    _reorder(where, to)
+    job = client.call("show", {**where, "events": False})["job"]
+    return {"place": job["place"], "started": bool(job["tasks"] and job["started"])}
+
+
+def _reorder(where: Message, to: str) -> None:
     """Reorder the user's own waiting jobs, by their priorities."""
     job = client.call("show", {**where, "events": False})["job"]
     if job["uid"] != os.geteuid() or not job["place"] or job["sweep"]:

@@ -15,6 +15,7 @@ from gpuctl.following import Message
 from gpuctl.views import past
 from gpuctl.web import acting, logs, places, shapes
 from gpuctl.web.source import Source, look, user_name
+from gpuctl.web.tasks import Tasks
 from gpuctl.web.timeline import Timeline
 from gpuctl.wire import Refusal
 
@@ -75,7 +76,7 @@ def _report(days: int) -> Message:
 
 class Routes:
     def __init__(self) -> None:
-        self._source, self._timeline = Source(), Timeline()
+        self._source, self._timeline, self._tasks = Source(), Timeline(), Tasks()
         self._logs: dict[str, bytes] = {}
 
     def table(self) -> list[web.RouteDef]:
@@ -117,9 +118,13 @@ class Routes:
     async def places(self, request: web.Request) -> web.Response:
         return web.json_response(await asyncio.to_thread(places.choices, _field(dict(request.query), "folder", str)))
 
+    def _job(self, where: Message) -> Message:
+        job = (reply := look("show", **where))["job"]
+        return shapes.whole_job(reply) | {"listed": job["tasks"] and self._tasks.of(job)}
+
     async def job(self, request: web.Request) -> web.Response:
         where = options.job_id(request.match_info["id"])
-        return await self._shared(request, FRESH_SECONDS, lambda: shapes.whole_job(look("show", **where)))
+        return await self._shared(request, FRESH_SECONDS, partial(self._job, where))
 
     async def _log_of(self, request: web.Request) -> bytes:
         """The path is remembered, so that a log goes on while the daemon is away."""

@@ -13,13 +13,32 @@ MAX_TEXT = 300
 _AS_THEY_ARE = "id user kind state reason place estimate idle gpus submitted started ended exit_code signal tasks"
 
 
+def _is_of_lines(job: Message) -> bool:
+    """Only a task's runner reads the lines of `submit --file`, so the daemon learns each as it starts."""
+    return bool(job["tasks"] or job["sweep"]) and len(job["command"]) == 2 and job["command"][0] == "--file"
+
+
+def name_of(job: Message) -> str | None:
+    """A task has its sweep's name, and only its command tells it from the others."""
+    return None if job["sweep"] or not job["name"] else printable(job["name"])
+
+
+def command_of(job: Message, most: int) -> str:
+    if _is_of_lines(job):
+        source = "submitted" if job["command"][1] == "-" else f"in {job['command'][1]}"
+        text = f"one of the lines {source}, " + ("shown once it starts" if job["sweep"] else "for each task")
+    else:
+        text = command_line(job["command"][:most])
+    return printable(shorten(text, most))
+
+
 def row(job: Message) -> Message:
     return {
         **{key: job[key] for key in _AS_THEY_ARE.split()},
         "ref": ref(job),
         "mine": job["uid"] == os.geteuid(),
-        "name": job["name"] and printable(job["name"]),
-        "command": printable(shorten(command_line(job["command"][:MAX_TEXT]), MAX_TEXT)),
+        "name": name_of(job),
+        "command": command_of(job, MAX_TEXT),
         "wanted": job["demand"]["gpus"],
         "progress": job["tasks"] and progress(job["tasks"]),
         "use": job["gpu_seconds_used"] and job["gpu_seconds_used"] / (job["gpu_seconds"] or 1),
@@ -38,6 +57,8 @@ def overview(listing: Message) -> Message:
 
 def whole_job(reply: Message) -> Message:
     job = reply["job"]
-    facts = [(label, printable(text)) for label, text in job_view.facts(job, reply["now"])]
+    facts = {label: printable(text) for label, text in job_view.facts(job, reply["now"])}
+    if _is_of_lines(job):
+        facts["command"] = command_of(job, MAX_TEXT)
     more = {key: job[key] for key in ("events", "stints", "sweep", "task", "log")}
-    return {**row(job), **more, "facts": facts, "now": reply["now"]}
+    return {**row(job), **more, "facts": list(facts.items()), "now": reply["now"]}

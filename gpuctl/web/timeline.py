@@ -7,8 +7,8 @@ from typing import NamedTuple
 from gpuctl import accounting
 from gpuctl.following import Message
 from gpuctl.terminal import shorten
-from gpuctl.units import printable
-from gpuctl.views.text import command_line, ref
+from gpuctl.views.text import ref
+from gpuctl.web import shapes
 from gpuctl.web.source import look
 
 MAX_JOBS = 20_000
@@ -28,7 +28,7 @@ class Bar(NamedTuple):
 
 
 def _bars(job: Message) -> list[Bar]:
-    what = printable(shorten(job["name"] or command_line(job["command"][:60]), 60))
+    what = shorten(shapes.name_of(job) or shapes.command_of(job, 60), 60)
     use = job["gpu_seconds_used"] and job["gpu_seconds_used"] / (job["gpu_seconds"] or 1)
     stints = ((stint["begun"], stint["ended"], gpu) for stint in job["stints"] for gpu in set(stint["gpus"]))
     return [Bar(*stint, job["user"], ref(job), what, use) for stint in stints]

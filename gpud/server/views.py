@@ -14,6 +14,7 @@ from gpud.host import procfs
 from gpud.server.connection import Message
 
 _PLAIN_DEMANDS = ("gpus_max", "share", "max_util", "window", "cpus", "ram", "priority", "preemptible")
+MAX_UNSUCCESSFUL = 100
 
 
 def _host() -> str:
@@ -73,6 +74,7 @@ def _tasks(table: Table, job: Job) -> Message | None:
         "done": ended["done"],
         "failed": ended["failed"] + ended["timeout"] + ended["lost"],
         "cancelled": ended["cancelled"] + left - waiting,
+        "unsuccessful": job.progress.unfinished[:MAX_UNSUCCESSFUL],
         "limit": job.sweep.limit,
         "spans": [[span.first, span.last, span.step] for span in job.sweep.spans],
     }

@@ -85,7 +85,7 @@ def test_many_lines_run_in_the_chosen_folder_and_environment(gpud, page):
     expect(page.get_by_label("Commands")).to_have_value(lines)
     submit(page, lines, python=".venv", time="1h")
     expect(page.get_by_text("2/2 done").first).to_be_visible()
-    page.locator(".tasks").get_by_role("link", name="1").click()
+    page.locator(".tasks").get_by_role("link", name="1 done").click()
     expect(page.get_by_role("log")).to_have_text(str(work / ".venv"))
     assert gpud.ok("logs", "1.0") == f"{work}\n"
 
@@ -236,6 +236,54 @@ def test_jobs_are_reordered_from_the_keyboard(gpud, page):
     finish(held)
     gpud.ok("wait", 2, 3, 4, 5)
     assert (gpud.folder / "order").read_text().split() == list("5432")
+
+
+def test_hold_keeps_the_focus(gpud, page):
+    gpud.hold("-n", "2")
+    job = gpud.submit("true")
+    page.get_by_role("button", name=f"Hold job {job}").focus()
+    for name in ("Let go", "Hold"):
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("button", name=f"{name} job {job}")).to_be_focused()
+
+
+def test_a_running_sweep_is_moved_and_cancelled(gpud, page):
+    sweep, toast = gpud.submit("--array", "0-2", "sleep", "600"), page.locator("#toast")
+    expect(row(page, sweep)).to_contain_text("2 running")
+    gpud.submit("true")
+    expect(row(page, sweep)).to_contain_text("next task at place 1")
+    page.get_by_role("button", name=f"Move job {sweep} to the end").click()
+    expect(toast).to_have_text(f"The next task of job {sweep} has place 2 in the queue")
+    expect(row(page, sweep)).to_contain_text("next task at place 2")
+    page.get_by_role("button", name=f"Cancel job {sweep}").click()
+    page.get_by_role("button", name="End it").click()
+    expect(toast).to_have_text(f"Job {sweep} is ending")
+
+
+def test_a_sweep_shows_how_each_task_stands(gpud, page):
+    script = "test {task} != 1 || exit 4; test {task} -lt 3 || sleep 600"
+    sweep = gpud.submit("--array", "0-999999", "sh", "-c", script)
+    for task in (8, 5000):
+        gpud.ok("cancel", f"{sweep}.{task}")
+    page.goto(f"{page.url}#/job/{sweep}")
+    states = {0: "done", 1: "failed 4", 2: "done", 3: "running", 4: "running", 8: "cancelled", 5000: "cancelled"}
+    expect(page.locator(".tasks a")).to_have_text([f"{n} {states.get(n, 'queued')}" for n in (*range(200), 5000)])
+    expect(page.get_by_text("And 999,799 more tasks.")).to_be_visible()
+    gpud.ok("cancel", sweep)
+    expect(page.locator(".tasks .cancelled")).to_have_count(198)
+
+
+def test_a_task_of_many_lines_shows_its_own_command(web, page):
+    sweep = web.submit("sleep 601\nsleep 602\nsleep 603")["job"]
+    expect(page.get_by_role("article", name="GPU 1")).to_contain_text("sleep 602")
+    for ref, subtitle, detail in (
+        (sweep, "sleep 601 and 2 more", "one of the lines submitted, for each task"),
+        (f"{sweep}.1", "sleep 602", "sleep 601 and 2 more"),
+        (f"{sweep}.2", "shown once it starts", "shown once it starts"),
+    ):
+        page.evaluate("ref => location.hash = `#/job/${ref}`", ref)
+        expect(page.locator("p.cut")).to_contain_text(subtitle)
+        expect(page.locator("section", has_text="Details")).to_contain_text(detail)
 
 
 def test_another_users_job_has_no_buttons_and_no_log(gpud, browser):

@@ -2,20 +2,19 @@
 
 import { get, poll } from "./api.js";
 import { empty, h, heading, update } from "./dom.js";
-import { moment, size } from "./format.js";
+import { count, moment, size } from "./format.js";
 import { actions, idleBadge, jobLink, stateBadge, what } from "./jobs.js";
 import { logView } from "./log.js";
 import { plot } from "./plot.js";
 
-const MAX_LINKS = 200;
-const SHOWN_ABOVE = ["job", "name", "state", "reason"];
+const SHOWN_ABOVE = ["job", "state", "reason"];
 
 function taskLinks(job) {
-  const links = [];
-  for (const [first, last, step] of job.tasks.spans) {
-    for (let task = first; task <= last && links.length < MAX_LINKS; task += step) links.push(jobLink(`${job.id}.${task}`, task));
-  }
-  const rest = job.tasks.total > MAX_LINKS && h("p.dim", null, `For another, end this page's address with ${job.id}.NUMBER`);
+  const links = job.listed.map((each) =>
+    h("a", { href: `#/job/${job.id}.${each.task}`, "data-key": `${each.task}` }, each.task, " ", stateBadge(each)));
+  const unlisted = job.tasks.total - links.length;
+  const rest = unlisted > 0 &&
+    h("p.dim", null, `And ${count(unlisted, "more task")}. For one of them, end this page's address with ${job.id}.NUMBER`);
   const ended = job.tasks.total - job.tasks.waiting - job.tasks.running;
   return [
     heading("Tasks", h("span", null, job.progress)),
@@ -51,7 +50,7 @@ export function jobPage(main, signal, shell, ref) {
   poll(signal, 1, top, async () => {
     const first = !job;
     job = await get(`jobs/${ref}`);
-    const place = job.place && `Place ${job.place} in the queue`;
+    const place = job.place && `${job.tasks && job.started ? "Its next task has place" : "Place"} ${job.place} in the queue`;
     update(top,
       h("div.bar", null, h("h1", null, `Job ${job.ref} `, stateBadge(job), " ", idleBadge(job)), h("div.actions", null, actions(job))),
       h(job.name ? "p.cut" : "p.cut.code", null, what(job)),
@@ -62,7 +61,7 @@ export function jobPage(main, signal, shell, ref) {
       const why = job.kind === "submit" ? `Only ${job.user} can read its log.` : "Only a submitted job has a log.";
       middle.append(...(job.log ? logView(ref, signal, () => job) : [heading("Log"), empty(why)]));
     }
-    const facts = job.facts.filter(([label]) => !SHOWN_ABOVE.includes(label));
+    const facts = job.facts.filter(([label]) => !SHOWN_ABOVE.includes(label) && !(label === "name" && job.name));
     update(bottom,
       h("section", null, heading("Details"), h("dl", null, facts.map(([label, text]) => [h("dt", null, label), h("dd", null, text)]))),
       h("section", null, heading("Events"),

@@ -25,7 +25,8 @@ export function stateBadge(job) {
 }
 
 function button(job, action, text, label = `${text} job ${job.ref}`) {
-  return h("button", { "data-key": action, "data-action": action, "data-job": job.ref, "aria-label": label, title: label }, text);
+  const key = action === "unhold" ? "hold" : action; // one button, so that it keeps the focus
+  return h("button", { "data-key": key, "data-action": action, "data-job": job.ref, "aria-label": label, title: label }, text);
 }
 
 export function actions(job) {
@@ -48,6 +49,11 @@ function confirmed(question) {
   return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true }));
 }
 
+function afterCancel({ state, was_live }) {
+  if (!was_live) return "had ended already";
+  return ["queued", "running", "ending"].includes(state) ? "is ending" : `is ${state}`;
+}
+
 const underWay = new Set(); // a double click must not retry twice
 
 document.addEventListener("click", async (event) => {
@@ -58,7 +64,8 @@ document.addEventListener("click", async (event) => {
   try {
     const reply = await post(`jobs/${job}/${action}`);
     if (action === "retry") toast(`Job ${job} is queued again as `, jobLink(reply.job, `job ${reply.job}`));
-    if (action === "cancel") toast(`Job ${job} ${reply.state === "ending" ? "is ending" : `is ${reply.state}`}`);
+    if (action === "cancel") toast(`Job ${job} ${afterCancel(reply)}`);
+    if (action in MOVES && reply.place) toast(`${reply.started ? "The next task of job" : "Job"} ${job} has place ${reply.place} in the queue`);
   } catch (error) {
     toast(problem(error));
   } finally {
@@ -68,7 +75,8 @@ document.addEventListener("click", async (event) => {
 
 function row(job, now) {
   const time = job.ended ? job.started && job.ended - job.started : now - (job.started ?? job.submitted);
-  const place = job.place && !job.gpus.length && (job.place === 1 ? "next" : `place ${job.place}`);
+  const begun = job.tasks && job.started;
+  const place = job.place && (begun ? `next task at place ${job.place}` : job.place === 1 ? "next" : `place ${job.place}`);
   const reason = job.state !== "done" && !(job.tasks && job.gpus.length) && job.reason;
   const details = [
     job.progress, place, reason,
