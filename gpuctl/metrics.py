@@ -37,9 +37,10 @@ def _of_gpus(gpus: list[Message]) -> Iterator[Metric]:
     def labels(gpu: Message) -> list[str]:
         return [str(gpu["index"]) + ("" if gpu["slice"] is None else f":{gpu['slice']}"), gpu["uuid"], gpu["name"]]
 
-    names, states = ("gpu", "uuid", "model"), Counter(gpu["state"] for gpu in gpus)
+    leasable = [gpu for gpu in gpus if not gpu["sliced"]]
+    names, states = ("gpu", "uuid", "model"), Counter(gpu["state"] for gpu in leasable)
     yield _family("gpus", "GPUs in each state.", ["state"], (([state], states[state]) for state in GPU_STATES))
-    each_state = (([*labels(gpu), state], gpu["state"] == state) for gpu in gpus for state in GPU_STATES)
+    each_state = (([*labels(gpu), state], gpu["state"] == state) for gpu in leasable for state in GPU_STATES)
     yield _family("gpu_state", "1 for the state that the GPU is in.", [*names, "state"], each_state)
     for name, help, key, unit in (
         ("gpu_utilization_ratio", "The GPU's use, from 0 to 1.", "utilization", 100),

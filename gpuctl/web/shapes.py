@@ -60,5 +60,5 @@ def whole_job(reply: Message) -> Message:
     facts = {label: printable(text) for label, text in job_view.facts(job, reply["now"])}
     if _is_of_lines(job):
         facts["command"] = command_of(job, MAX_TEXT)
-    more = {key: job[key] for key in ("events", "stints", "sweep", "task", "log")}
+    more = {key: job[key] for key in ("events", "stints", "uuids", "sweep", "task", "log")}
     return {**row(job), **more, "facts": list(facts.items()), "now": reply["now"]}

@@ -153,6 +153,7 @@ def _job(table: Table, job: Job, viewer: int) -> Message:
         "idle": _idle(table, job),
         "enforced": [name.lstrip("-") for name in job.lease.enforced] if job.lease else [],
         "gpus": job.indices or sorted(index for task in tasks for index in task.indices),
+        "uuids": [hold.uuid for hold in job.holds],
         "pid": _main_pid(job),
         "cgroup": job.lease and job.lease.cgroup,
         "fenced": bool(job.lease and job.lease.fenced),
@@ -195,6 +196,10 @@ def _shown(table: Table) -> list[Gpu]:
     return [gpu for gpu in table.known() if gpu in managed or table.state.holders(gpu.uuid)]
 
 
+def _is_sliced(table: Table, gpu: Gpu) -> bool:
+    return any(other.parent == gpu.uuid for other in table.state.gpus.values())
+
+
 def gpus(table: Table) -> list[Message]:
     return [_gpu(table, gpu) for gpu in _shown(table)]
 
@@ -206,6 +211,7 @@ def _gpu(table: Table, gpu: Gpu) -> Message:
         "host": _host(),
         "index": gpu.index,
         "slice": gpu.slice,
+        "sliced": _is_sliced(table, gpu),
         "uuid": gpu.uuid,
         "name": gpu.name,
         "simulated": gpu.simulated,
@@ -258,7 +264,7 @@ def waiting_by_user(table: Table) -> Counter[str]:
 
 def status_line(table: Table) -> str:
     """For `systemctl status`: "3/8 GPUs leased, 2 waiting". It holds no text of any user's."""
-    shown = [gpu for gpu in _shown(table) if not any(other.parent == gpu.uuid for other in table.state.gpus.values())]
+    shown = [gpu for gpu in _shown(table) if not _is_sliced(table, gpu)]
     states = Counter(condition(table, gpu).state for gpu in shown if not table.paused)
     parts = [
         f"{len(table.state.owners) + len(table.state.sharers)}/{len(shown)} GPUs leased",

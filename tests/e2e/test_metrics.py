@@ -49,6 +49,11 @@ def test_the_figures_are_those_of_the_machine(gpud):
     assert value(text, "gpu_troubles_total", kind="faulty") == value(text, "up") == 1
 
 
+def test_slices_are_counted_and_their_gpu_is_not(gpud):
+    text = gpud.start("mig").ok("metrics")
+    assert [value(text, "gpus"), value(text, "gpus", state="free"), value(text, "gpu_state")] == [5, 5, 5]
+
+
 def test_promtool_accepts_the_metrics_and_the_alerts_fire_on_them(gpud):
     need_program("promtool")
     text = busy_machine(gpud)

@@ -300,6 +300,21 @@ def test_another_users_job_has_no_buttons_and_no_log(gpud, browser):
     assert gpud.job(job)["state"] in ("queued", "running")
 
 
+def test_a_slice_is_plotted_alone_and_its_gpu_is_not_counted(gpud, browser):
+    gpud.start("mig")
+    job = gpud.submit("--type", "1g", "sleep", "600")
+    with browser.new_page() as page:
+        page.goto(Web(gpud).url)
+        expect(page.get_by_role("heading", level=1)).to_contain_text("4 of 5 GPUs free")
+        label = page.locator("article:has(.leased)").get_attribute("aria-label")
+        row(page, job).get_by_role("link").click()
+        expect(page.locator(".large .card strong")).to_have_text([label])
+        gpud.ok("cancel", job)
+        gpud.await_state(job, "cancelled")
+        page.reload()
+        expect(page.locator(".large .card strong")).to_have_text([label])
+
+
 def test_it_fits_a_phone_and_follows_the_theme(gpud, page):
     gpud.gated("--name", "x" * 200, script=f"echo {'y' * 300}")
     gpud.submit("-n", "2", "echo", "z" * 500)

@@ -27,7 +27,9 @@ function plots(job, gpus, trends) {
   if (!job.stints.length) return empty(job.ended ? "It held no GPU." : "It holds no GPU yet.");
   const [since, until] = [job.stints[0].begun, job.stints.at(-1).ended];
   const figures = gpus.flatMap((gpu) => {
-    const own = job.stints.filter((stint) => stint.gpus.includes(gpu.index));
+    // MIG slices have the index of their card, and only those of the latest attempt are known by UUID.
+    const held = (stint) => (gpu.slice === null ? !gpu.sliced : job.uuids.includes(gpu.uuid) && stint.ended > job.started);
+    const own = job.stints.filter((stint) => stint.gpus.includes(gpu.index) && held(stint));
     const isOwn = (at) => own.some((s) => s.begun < trends.begin + (at + 1) * trends.step && trends.begin + at * trends.step < s.ended);
     const series = Object.entries(trends?.gpus[gpu.uuid] ?? {}).map(([name, values]) => [name, values.map((v, at) => (isOwn(at) ? v : null))]);
     if (!series.some(([, values]) => values.some((value) => value !== null))) return [];
@@ -37,7 +39,7 @@ function plots(job, gpus, trends) {
       plot(gpu, { ...trends, gpus: { [gpu.uuid]: Object.fromEntries(series) } }, since, Math.max(until, since + 1)),
       h("div.bar.dim", null, h("span", null, moment(since, true)), h("span", null, moment(until, true))));
   });
-  return figures.length ? h("div.cards.large", null, figures) : empty("No readings of that time are kept: they last a week, or until gpud restarts.");
+  return figures.length ? h("div.cards.large", null, figures) : empty("No readings of that time are kept: they last eight days, or until gpud restarts.");
 }
 
 export function jobPage(main, signal, shell, ref) {

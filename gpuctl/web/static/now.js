@@ -35,9 +35,10 @@ function card(gpu, now, trends, span) {
 }
 
 export function summary(view) {
-  const free = view.gpus.filter((gpu) => gpu.state === "free").length;
-  const idle = view.gpus.filter((gpu) => gpu.holders.some((job) => job.idle)).length;
-  const parts = [`${free} of ${count(view.gpus.length, "GPU")} free`, idle && `${idle} held but idle`];
+  const gpus = view.gpus.filter((gpu) => !gpu.sliced);
+  const free = gpus.filter((gpu) => gpu.state === "free").length;
+  const idle = gpus.filter((gpu) => gpu.holders.some((job) => job.idle)).length;
+  const parts = [`${free} of ${count(gpus.length, "GPU")} free`, idle && `${idle} held but idle`];
   return [...parts, `${view.waiting.toLocaleString("en")} waiting`].filter(Boolean).join(" · ");
 }
 
