@@ -4,6 +4,7 @@ import asyncio
 import errno
 import logging
 import os
+import shlex
 import signal
 import socket
 import stat
@@ -80,7 +81,9 @@ def _on_socket(path: str) -> socket.socket:
         if len(os.fsencode(path)) > MAX_SOCKET_PATH:
             raise OSError(errno.ENAMETOOLONG, "its path is too long")
         with suppress(FileNotFoundError), socket.socket(socket.AF_UNIX) as probe:
-            if stat.S_ISSOCK(os.lstat(path).st_mode) and probe.connect_ex(path) == errno.ECONNREFUSED:
+            if not stat.S_ISSOCK(os.lstat(path).st_mode):
+                raise OSError(errno.EEXIST, "it exists, and is not a socket")
+            if probe.connect_ex(path) == errno.ECONNREFUSED:
                 os.unlink(path)  # a server that was killed left it
         listening.bind(path)
     except OSError as error:
@@ -100,7 +103,8 @@ async def _run(listening: socket.socket, path: str | None) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:
             loop.add_signal_handler(number, stops.put_nowait, number)
     port = _own_port() if path else listening.getsockname()[1]
-    tunnel = f"ssh -N -L {port}:{path or f'127.0.0.1:{port}'} {user_name()}@{os.uname().nodename}"
+    target = path.replace("\\", "\\\\").replace(":", "\\:") if path else f"127.0.0.1:{port}"  # ssh splits at colons
+    tunnel = shlex.join(["ssh", "-N", "-L", f"{port}:{target}", f"{user_name()}@{os.uname().nodename}"])
     terminal.say(f"on your own computer, run `{tunnel}`")
     terminal.say("then open this address, and keep it to yourself: whoever has it can run commands as you")
     terminal.emit(f"http://127.0.0.1:{port}/?token={door.token}\n")
@@ -108,6 +112,8 @@ async def _run(listening: socket.socket, path: str | None) -> int:
 
 
 def serve(port: int | None, path: str | None) -> None:
+    if path == "":
+        raise Refusal("--socket: cannot use '' as a path", "check the variable that should hold it", "usage")
     try:
         client.call("stats", {}, 0)
     except client.Away as away:

@@ -59,11 +59,13 @@ def test_it_listens_on_loopback_and_says_how_to_tunnel(web):
 
 def test_a_socket_is_private_and_is_replaced_only_when_dead(gpud):
     gpud.start(1)
-    path = gpud.folder / "web.sock"
+    path = gpud.folder / "a b:c.sock"
     first = Web(gpud, "--socket", path)
+    assert f"-L '{first.port}:{gpud.folder}/a b\\:c.sock' " in line_from(first.process.stderr)
     assert path.stat().st_mode & 0o777 == 0o600
     assert_refused(gpud.ctl("web", "--socket", path), 1, "in use")
-    assert_refused(gpud.ctl("web", "--socket", gpud.config), 1, "in use")
+    assert_refused(gpud.ctl("web", "--socket", gpud.config), 1, "is not a socket")
+    assert_refused(gpud.ctl("web", "--socket", ""), 2, "as a path")
     first.process.kill()
     first.process.wait()
     second = Web(gpud, "--socket", path)
