@@ -23,6 +23,7 @@ from gpuctl.wire import Refusal
 
 REFRESH_SECONDS, REPLY_SECONDS = 1.0, 3.0
 POINT_SECONDS, MAX_POINTS = 10, 30
+ROWS_FOR_JOBS = 10  # with fewer than these, jobs take the rows of the notes
 _COLOURS = {"free": "green", "leased": "blue", "shared": "cyan", "drained": "dim", "faulty": "bold red"}
 _SIGNALS = (signal.SIGWINCH, signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGTSTP)
 
@@ -38,8 +39,9 @@ def _sparkline(percents: list[int | None], fancy: bool) -> Text:
     return Text("".join(" " if p is None else marks[round(min(p, 100) * 7 / 100)] for p in percents), "green")
 
 
-def _gpus(listing: Message, width: int, fancy: bool) -> Iterator[RenderableType]:
+def _gpus(console: Console, listing: Message, wrap: bool) -> Table:
     """A narrow window loses the model first, and then the plots."""
+    width, fancy = console.width, console.encoding.startswith("utf")
     points = MAX_POINTS if width >= 130 else 12 if width >= 100 else 6 if width >= 60 else 0
     rows: list[list[Text]] = [list(map(Text, ["GPU", "MODEL", "MEMORY", "", "USE", "", "STATE", "WHO"]))]
     for gpu, cells in zip(listing["gpus"], plain.gpu_rows(listing), strict=True):
@@ -53,10 +55,10 @@ def _gpus(listing: Message, width: int, fancy: bool) -> Iterator[RenderableType]
     shown = [n for n in range(8) if (n != 1 or width >= 78) and (n not in (3, 5) or points)]
     table = Table.grid(padding=(0, 1), expand=True)
     for n in shown:
-        table.add_column(justify="right" if n in (2, 4) else "left", no_wrap=n < 7, ratio=(n == 7) or None)
+        table.add_column(justify="right" if n in (2, 4) else "left", no_wrap=n < 7 or not wrap, ratio=(n == 7) or None)
     for number, row in enumerate(rows):
         table.add_row(*(row[n] for n in shown), style=None if number else "bold")
-    yield from (table, "")
+    return table
 
 
 def _jobs(listing: Message, width: int, room: int) -> Iterator[RenderableType]:
@@ -72,6 +74,25 @@ def _jobs(listing: Message, width: int, room: int) -> Iterator[RenderableType]:
             return
 
 
+def _squeezed(console: Console, listing: Message, room: int) -> Iterator[RenderableType]:
+    """For a window that is too short. Notes go, the rest gets a row each, and whatever is cut is counted."""
+    gpus, width = listing["gpus"], console.width
+    for_jobs = bool(plain.in_order(listing) or listing["more"])
+    warnings = [printable(note) for note in plain.notes(listing) if note.startswith("warning")]
+    if len(warnings) > (most := max(0, room - for_jobs - bool(gpus))):
+        warnings = [*warnings[: most - 1], f"and {count(len(warnings) - most + 1, 'more warning')}"] if most else []
+    yield from (Text(warning, "yellow", no_wrap=True, overflow="ellipsis") for warning in warnings)
+    room -= len(warnings)
+    kept = len(gpus) if len(gpus) < room - for_jobs else max(0, room - for_jobs - 2)
+    if kept:
+        yield _gpus(console, {**listing, "gpus": gpus[:kept]}, wrap=False)
+        room -= 1 + kept
+    if kept < len(gpus):
+        yield Text(f"and {count(len(gpus) - kept, 'more GPU')}", "dim", no_wrap=True)
+        room -= 1
+    yield from _jobs(listing, width, room)
+
+
 def _frame(console: Console, listing: Message | None, trouble: Refusal | None) -> RenderableType:
     width, height = console.size
     title = f"{printable(os.uname().nodename)}  {time.strftime('%H:%M:%S')}"
@@ -80,10 +101,17 @@ def _frame(console: Console, listing: Message | None, trouble: Refusal | None) -
         head.append(Text(printable(f"{trouble.message}; trying again"), "bold red"))
     if listing is None:
         return Group(*head)
-    head += [Text(printable(note), "yellow" if note.startswith("warning") else "dim") for note in plain.notes(listing)]
-    head += ["", *(_gpus(listing, width, console.encoding.startswith("utf")) if listing["gpus"] else ())]
-    room = height - len(console.render_lines(Group(*head)))
-    return Group(*head, *_jobs(listing, width, room))
+    notes = [Text(printable(note), "yellow" if note.startswith("warning") else "dim") for note in plain.notes(listing)]
+    gpus: list[RenderableType] = [_gpus(console, listing, wrap=True), ""] if listing["gpus"] else []
+    jobs = plain.in_order(listing)
+    wanted = len(plain.job_table(jobs, listing["now"], width)) if jobs else 0
+
+    def room(*parts: RenderableType) -> int:
+        return height - len(console.render_lines(Group(*head, *parts)))
+
+    if (left := room(*notes, "", *gpus)) >= min(wanted, ROWS_FOR_JOBS):
+        return Group(*head, *notes, "", *gpus, *_jobs(listing, width, left))
+    return Group(*head, *_squeezed(console, listing, room()))
 
 
 def _look(mine: bool, rows: int, patience: float) -> Message:

@@ -62,6 +62,20 @@ def test_it_fills_80_columns_and_follows_a_resize(gpud, window):
     assert "H100" not in window.shows(r"\A\S+ .* q quits$", r"^2 +40.0/80.0G +100% +busy", r"^and \d+ more jobs\s*\Z")
 
 
+def test_a_short_window_loses_its_notes_first_and_counts_what_is_cut(gpud, window):
+    gpud.hold("-n", "2")
+    for _ in range(5):
+        gpud.submit("true")
+    window.shows("note: ", r"^6 +\w+ +queued")
+    for width, height, patterns in (
+        (80, 9, (r"^2 .* busy", r"^1 +\w+ +running", r"^and \d more jobs\s*\Z")),
+        (30, 8, (r"^2 +40.0/80.0G +100% busy", r"^and \d more jobs\s*\Z")),
+        (80, 5, (r"^0 .* leased .*\nand 2 more GPUs\nand 6 more jobs\s*\Z",)),
+    ):
+        window.tmux("resize-window", "-x", str(width), "-y", str(height))
+        assert "note: " not in window.shows(r"\A\S+ +\d\d:", *patterns)
+
+
 def test_it_outlasts_the_daemon_and_gives_the_terminal_back(gpud, window):
     window.shows("100%")
     gpud.kill()
