@@ -1,7 +1,7 @@
 BIN := .venv/bin
 LOCK := uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header pyproject.toml
 
-.PHONY: try test test-gpu test-system test-cluster deb lint bench screenshot setup lock clean
+.PHONY: try test test-gpu test-system test-cluster deb lint bench bench-page screenshot setup lock clean
 
 try: ## A few jobs compete for GPUs under a private daemon
 	@tools/setup requirements.lock
@@ -28,8 +28,11 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: setup
-	$(BIN)/python benchmarks/startup.py
+bench: setup ## Beside Slurm and task-spooler. It needs root
+	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-page: setup ## The web page, with a long queue and a large log
+	$(BIN)/python -m benchmarks.page
 
 screenshot: setup ## Renews the README's picture, and leaves the other pages in build/shots. It needs root
 	mkdir -p build/shots

@@ -48,21 +48,23 @@ def _start_accounting(lab):
     until(lambda: "started" in lab.log("login", "slurmdbd"), "slurmdbd")
 
 
-def start(lab, accounting=False, settings=""):
+def start(lab, accounting=False, settings="", nodes=NODES, gpus=2):
     for program in ("slurmctld", "slurmd", "munged"):
         need_program(program)
-    for name in ("login", *NODES):
+    for name in ("login", *nodes):
         lab.add_machine(name)
-    nodes = "".join(f"NodeName={name} CPUs=8 RealMemory=8000 Gres=gpu:{model}:2\n" for name, model in NODES.items())
+    lines = "".join(
+        f"NodeName={name} CPUs=8 RealMemory=8000 Gres=gpu:{model}:{gpus}\n" for name, model in nodes.items()
+    )
     storage = "AccountingStorageType=accounting_storage/slurmdbd\nAccountingStorageHost=login\n" * accounting
-    lab.write("/etc/slurm/slurm.conf", nodes + CONF + storage + settings)
-    gres = (f"NodeName={name} Name=gpu Type={model} File=/run/lab/gpu[0-1]\n" for name, model in NODES.items())
+    lab.write("/etc/slurm/slurm.conf", lines + CONF + storage + settings)
+    gres = (f"NodeName={name} Name=gpu Type={model} File=/run/lab/gpu[0-{gpus - 1}]\n" for name, model in nodes.items())
     lab.write("/etc/slurm/gres.conf", "".join(gres))
     lab.write("/etc/slurm/cgroup.conf", "CgroupPlugin=cgroup/v1\nCgroupMountpoint=/run/lab/cgroup\n")
     lab.write("/run/lab/mail", '#!/bin/sh\necho "$@" >>/tmp/mail\n')
-    lab.ok("""set -e
+    lab.ok(f"""set -e
         chmod +x /run/lab/mail; mkdir /run/lab/cgroup /run/munge
-        mknod /run/lab/gpu0 c 1 3; mknod /run/lab/gpu1 c 1 5
+        for n in $(seq 0 {gpus - 1}); do mknod /run/lab/gpu$n c 240 $n; done
         head -c 128 /dev/urandom >/run/lab/munge.key; chmod 400 /run/lab/munge.key""")
     lab.serve("exec munged -Ff --key-file /run/lab/munge.key --seed-file /run/lab/seed", "login", "munged")
     until(lab.path("/run/munge/munge.socket.2").exists, "munged")
@@ -70,7 +72,7 @@ def start(lab, accounting=False, settings=""):
         _start_accounting(lab)
     lab.serve("exec slurmctld -D", "login", "slurmctld")
     until(lambda: "Running as primary" in lab.log("login", "slurmctld"), "slurmctld")
-    for name in NODES:
+    for name in nodes:
         lab.serve(f"exec slurmd -D -N {name}", name, "slurmd")
     lab.start_sshd("login", path=SYSTEM_PATH)  # it has no gpuctl
-    until(lambda: lab.run("sinfo -hN -p main -o %t").stdout.split() == ["idle"] * len(NODES), "the nodes")
+    until(lambda: lab.run("sinfo -hN -p main -o %t").stdout.split() == ["idle"] * len(nodes), "the nodes")

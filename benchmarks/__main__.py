@@ -1,0 +1,43 @@
+"""`make bench`: gpud beside Slurm and task-spooler. docs/benchmarks.md has the method. It needs root."""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import peers, scale
+from benchmarks.rig import GPUS, Rig
+from tests.cluster import slurm
+from tests.cluster.lab import ROOT, Lab
+
+MEASURES = {
+    "start": peers.start,
+    "handoff": peers.hand_off,
+    "tasks": peers.tasks,
+    "idle": scale.idle,
+    "waiters": scale.waiters,
+    "queue": scale.long_queue,
+    "ls": peers.listing,  # last, since Slurm is busy for a while afterwards
+}
+
+
+def main(names):
+    if names[:1] == ["--inside"]:
+        for name in names[2:]:
+            with Rig(Path(names[1], name)) as rig:
+                MEASURES[name](rig)
+        return 0
+    if set(names) - MEASURES.keys():
+        return "choose among " + ", ".join(MEASURES)
+    # The lab's own folders are in memory, where a sync would cost nothing.
+    with tempfile.TemporaryDirectory(prefix="gpud-bench-", dir="/var/cache") as folder:
+        Path(folder).chmod(0o755)
+        lab = Lab()
+        try:
+            slurm.start(lab, settings="MaxJobCount=50000\n", nodes={"n3": "h100"}, gpus=GPUS)
+            inside = ["env", "NOSLURM=1", sys.executable, "-um", "benchmarks", "--inside", folder, *(names or MEASURES)]
+            return lab.start(inside, cwd=ROOT, stdout=None, stderr=None).wait()
+        finally:
+            lab.close()
+
+
+sys.exit(main(sys.argv[1:]))

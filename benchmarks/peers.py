@@ -1,0 +1,93 @@
+"""The measures that Slurm and task-spooler can be put to as well."""
+
+import os
+import subprocess
+import sys
+import time
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+from benchmarks.rig import GPUS, interleaved, report, spawn, submit, timed
+from tests.support.harness import Wire
+
+TASKS, QUEUED, CHAIN = 1000, 10_000, 8
+
+
+def spooler(rig, slots):
+    return {**os.environ, "TS_SOCKET": str(rig.work / "ts"), "TMPDIR": str(rig.work), "TS_SLOTS": str(slots)}
+
+
+def start(rig):
+    plain, fenced = rig.gpud(), rig.gpud(fenced=True)
+
+    def apart(command, env):
+        time.sleep(0.05)  # what the last one left to do in the background is not this one's to pay for
+        return timed(command, env)
+
+    steps = {
+        "python -I -S": partial(apart, [sys.executable, "-I", "-S", "-c", "pass"], plain.env),
+        "srun": partial(apart, "srun --gres=gpu:1 true", plain.env),
+        "run, no cgroups": partial(apart, "gpuctl run -- true", plain.env),
+        "run, fenced": partial(apart, "gpuctl run -- true", fenced.env),
+    }
+    report("run -- true", rig.as_user(lambda: interleaved(steps, 150)), "srun", "python -I -S")
+
+
+def hand_off(rig):
+    """Jobs for the whole machine follow each other. The first gaps fall while the rest are still being queued."""
+    gpud, stamp, stamps = rig.gpud(fenced=True), rig.folder / "stamp", rig.work / "stamps"
+    subprocess.run(["cc", "-O", "-static", "-o", stamp, Path(__file__).with_name("stamp.c")], check=True)
+
+    def chain(prefix, env, end="exit"):
+        stamps.write_text("")
+        clients = [spawn(f"{prefix} {stamp} {stamps} {end}", env) for _ in range(CHAIN)]
+        for client in clients:
+            os.waitpid(client, 0)
+        while len(lines := stamps.read_text().splitlines()) < CHAIN:
+            time.sleep(0.5)
+        times = [tuple(map(float, line.split())) for line in lines]
+        return [began - ended for (_, ended), (began, _) in pairwise(times)][2:]
+
+    tsp = spooler(rig, 1)
+    steps = {
+        "task-spooler": partial(chain, "tsp", tsp),
+        "attached": partial(chain, f"gpuctl run -n {GPUS}", gpud.env),
+        "detached": partial(chain, f"gpuctl submit -n {GPUS}", gpud.env),
+        "attached, after kill -9": partial(chain, f"gpuctl run -n {GPUS}", gpud.env, "kill"),
+    }
+    report("Hand-off, fenced", rig.as_user(lambda: interleaved(steps, 6)), "task-spooler")
+    rig.as_user(lambda: timed("tsp -K", tsp))
+
+
+def tasks(rig):
+    gpud, tsp = rig.gpud(fenced=True), spooler(rig, GPUS)
+    # `sbatch --wait` looks only every few seconds, and the spooler has no word for "all have ended".
+    scripts = {
+        "Slurm": f"""sbatch --gres=gpu:1 --array=1-{TASKS} -o slurm-%a.log --wrap true &&
+            while [ -n "$(squeue -h)" ]; do sleep 0.2; done""",
+        "task-spooler": f"for n in $(seq {TASKS}); do id=$(tsp true); done; tsp -w $id",
+        "gpud": f"gpuctl wait $(gpuctl submit --array 1-{TASKS} true)",
+    }
+    steps = {name: partial(timed, ["sh", "-c", script], tsp | gpud.env) for name, script in scripts.items()}
+    steps = {name: step for name, step in steps.items() if name != "Slurm" or not os.environ.get("NOSLURM")}
+    report(f"{TASKS} tasks of true, fenced", rig.as_user(lambda: interleaved(steps, 3)), *list(steps)[:-1])
+    rig.as_user(lambda: timed("tsp -K", tsp))
+
+
+def listing(rig):
+    gpud = rig.gpud()
+
+    def measure():
+        with Wire(gpud.socket) as wire:
+            submit(wire, 0, (b"sleep", b"9999"), gpus=GPUS)
+            for number in range(QUEUED):
+                submit(wire, number, (b"python", b"train.py", b"--seed=%d" % number))
+        timed(["sbatch", f"--gres=gpu:{GPUS}", "--wrap", "sleep 9999"], gpud.env)
+        timed(["sh", "-c", f"seq {QUEUED} | xargs -P 2 -I N sbatch --gres=gpu:1 --wrap 'train N'"], gpud.env)
+        commands = ("squeue", "gpuctl ls", "gpuctl ls --json")
+        medians = interleaved({command: partial(timed, command, gpud.env) for command in commands}, 15)
+        timed("scancel --user alice", gpud.env)
+        return medians
+
+    report(f"Listing {QUEUED} queued jobs", rig.as_user(measure), "squeue")
