@@ -5,6 +5,7 @@ import statistics
 import time
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.rig import GPUS, family, interleaved, mebibytes, report, spawn, submit, timed
@@ -35,7 +36,7 @@ def waiters(rig):
 
     def waiting():
         with suppress(OSError, TypeError):
-            return gpud.call("stats")["ok"]["waiting"].get("alice")
+            return gpud.call("stats")["ok"]["waiting"].get("alice", {}).get("jobs")
 
     def connected():
         rows = Path("/proc/net/unix").read_text().splitlines()
@@ -76,7 +77,7 @@ def long_queue(rig):
     def submits(gpud):
         with Wire(gpud.socket) as wire:
             starts = [(time.perf_counter(), submit(wire, os.getpid() + n, gpu_ids=["0"]))[0] for n in range(6)]
-        return statistics.median(after - before for before, after in zip(starts, starts[1:], strict=False))
+        return statistics.median(after - before for before, after in pairwise(starts))
 
     def restart(gpud):
         gpud.kill()

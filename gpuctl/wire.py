@@ -19,6 +19,7 @@ RELEASE = __version__
 VERSION = 1  # of the protocol
 MAX_REQUEST = 1 << 22
 TIME_LIMIT_STATUS = 124
+TURNED_AWAY = "turned away"  # a keeper's last word on stderr, when the offer that it came for has gone
 MAX_REPLY = 1 << 30
 SYSTEM_SOCKET = "/run/gpud/gpud.sock"
 TRIAL_PREFIX = "gpud-try-"  # of the folder that holds the socket of a `gpud try`

@@ -1,4 +1,4 @@
-"""The keeper of a submitted job. The daemon starts it, and it is the job's owner by the time that `main` runs.
+"""The keeper of a submitted job. The daemon has it forked, and it is the job's owner by the time that `main` runs.
 
 So the folder and the log are opened with the owner's rights, and never with root's. Until the job has begun,
 stderr goes to the daemon, and what is said there becomes the reason why the job failed.
@@ -19,7 +19,7 @@ from gpuctl.runner.tty import Tty
 from gpuctl.runner.variables import job_variables
 from gpuctl.runner.vigil import Vigil
 from gpuctl.units import shortened, with_task
-from gpuctl.wire import Refusal
+from gpuctl.wire import TURNED_AWAY, Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def main(order: Message) -> NoReturn:
 
 
 def _run(order: Message, payload: Message) -> None:
-    daemon, environment = os.getppid(), payload["environment"]
+    nursery, environment = os.getppid(), payload["environment"]
     argv = _arguments(order, payload)
     try:
         os.chdir(order["cwd"])
@@ -58,7 +58,7 @@ def _run(order: Message, payload: Message) -> None:
         pass  # those processors are gone, so any will do
     tty = Tty(f"{order['terminal']}{os.getpid()}", environment, log) if order["terminal"] else None
     try:
-        _keep(order, argv, environment, log, tty, shortened(argv) if "lines" in payload else None, daemon)
+        _keep(order, argv, environment, log, tty, shortened(argv) if "lines" in payload else None, nursery)
     finally:
         if tty:
             tty.close()
@@ -71,7 +71,7 @@ def _keep(
     log: int,
     tty: Tty | None,
     shown: object,
-    daemon: int,
+    nursery: int,
 ) -> None:
     signals = command.Signals()
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
@@ -91,11 +91,11 @@ def _keep(
 
     path = os.fsdecode(order["socket"])
     fields = {key: order[key] for key in ("job", "key", "attempt")}
-    link, grant = _begin(path, {**fields, "command": child, "shown": shown}, daemon)
+    link, grant = _begin(path, {**fields, "command": child, "shown": shown}, nursery)
     if not grant["granted"]:
         os.kill(child, _signal.SIGKILL)
         os.waitpid(child, 0)
-        return
+        raise Refusal(TURNED_AWAY)
     os.dup2(log, 2)
     os.chdir("/")
     variables = job_variables(order["job"], order["key"], grant, environment)
@@ -125,10 +125,10 @@ def _open_log(path: bytes, private: bool) -> int:
     return log
 
 
-def _begin(path: str, fields: Message, daemon: int) -> tuple[client.Link | None, Message]:
+def _begin(path: str, fields: Message, nursery: int) -> tuple[client.Link | None, Message]:
     """Once it has asked, the start may be on disk, and only an answer tells. Before that, a new daemon starts anew."""
     asked, pause = False, 0.02
-    while not client.is_gone_for_good(path) and (asked or os.getppid() == daemon):
+    while not client.is_gone_for_good(path) and (asked or os.getppid() == nursery):
         link = None
         try:
             link = client.Link(path)

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, islice, zip_longest
+from itertools import islice
 
 from gpud.core import forecast
 from gpud.core.admission import amount_of, suits
+from gpud.core.line import Line
 from gpud.core.model import Job, Now
 from gpud.core.plan import Plan
 from gpud.core.pool import HELD
-from gpud.core.queue import Lane
 from gpud.core.table import Table
 
 MAX_OBSTACLES = 4
-MAX_ESTIMATES = 20
+MAX_ESTIMATES, MAX_WEIGHED = 20, 1000
 STARTING = "about to start"
 
 
@@ -32,11 +32,9 @@ def waits(table: Table, only: set[int], now: Now) -> Iterator[Wait]:
     if not (jobs := [state.jobs[id] for id in only if id in state.queue]):
         return
     plan = Plan(table, now)
-    order = _order(table, plan)
-    places = {job.id: place for place, job in enumerate(order, start=1)}
-    hopeful = (
-        job for job in order if job.id not in plan.pool.jobs and job.id not in table.absent and not plan.limit_on(job)
-    )
+    line = Line(table, plan)
+    front = (job for job in islice(line, MAX_WEIGHED) if job.id not in plan.pool.jobs and job.id not in table.absent)
+    hopeful = (job for job in front if not plan.limit_on(job))
     estimates = {} if table.paused else forecast.estimates(table, plan.pool, list(islice(hopeful, MAX_ESTIMATES)), now)
     reasons: dict[int, str] = {}  # by the first job of each lane
     for job in jobs:
@@ -53,32 +51,7 @@ def waits(table: Table, only: set[int], now: Now) -> Iterator[Wait]:
             reason = _reason(table, plan, job) + "; what comes free is kept for it"
         else:
             reason = reasons.get(first.id) or reasons.setdefault(first.id, _reason(table, plan, job))
-        yield Wait(job, places.get(job.id, len(state.queue)), reason, estimates.get(job.id))
-
-
-def line(table: Table, now: Now) -> list[Job]:
-    """The jobs in the queue, by their places."""
-    return _order(table, Plan(table, now)) if table.state.queue else []
-
-
-def _order(table: Table, plan: Plan) -> list[Job]:
-    """The likely order: those that start, then one from each lane in turn, higher priorities first."""
-    queue = table.state.queue
-    ranked = {id(lane): lane for lane in (queue.find(job)[0] for job in plan.line)}
-    tiers: dict[tuple[bool, int, int], list[Lane]] = {}
-    levels: dict[int, list[int]] = {}  # each user's priorities, the highest first
-    for lane in (ranked | {id(lane): lane for lane in queue.lanes()}).values():
-        spec = lane[0].spec
-        if spec.demand.priority not in (own := levels.setdefault(spec.uid, [])):
-            own.append(spec.demand.priority)
-        tiers.setdefault((spec.demand.preemptible, -spec.site_priority, own.index(spec.demand.priority)), []).append(
-            lane
-        )
-    order = [table.state.jobs[id] for id in (*table.offers, *plan.starts) if id in queue]
-    for tier in sorted(tiers):
-        rest = [[job for job in lane if job.id not in plan.pool.jobs] for lane in tiers[tier]]
-        order += filter(None, chain.from_iterable(zip_longest(*rest)))
-    return order
+        yield Wait(job, line.place(job), reason, estimates.get(job.id))
 
 
 def _why_parked(table: Table, job: Job) -> str:

@@ -29,6 +29,18 @@ def dump(value: Any) -> Any:
     return {name: dump(getattr(value, name)) for name in value.__dataclass_fields__}
 
 
+def brief(value: Any) -> Any:
+    """As `dump`, less the fields that have their defaults."""
+    if (defaults := _defaults(cast(Any, type(value)))) is not None:
+        return {name: brief(own) for name, default in defaults if (own := getattr(value, name)) != default}
+    return dump(value) if not isinstance(value, tuple) else [brief(item) for item in value]
+
+
+@functools.cache
+def _defaults(kind: Any) -> list[tuple[str, Any]] | None:
+    return [(f.name, f.default) for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None
+
+
 def load(kind: type[T], data: Any) -> T:
     """Build a `kind`. An unknown field is an error: dropping it would silently ignore someone's wish."""
     return cast(T, _loader(cast(Any, kind))(data, "the message"))
@@ -50,9 +62,10 @@ def _loader(kind: Any) -> _Loader:
 
     if origin in (Union, Literal):
         choices = arguments if origin is Literal else sum(map(get_args, arguments), ())
+        wanted = "one of " + ", ".join(choices)
 
         def load_choice(data: Any, where: str) -> Any:
-            _expect(data in choices, where, "one of " + ", ".join(choices))
+            _expect(data in choices, where, wanted)
             return data
 
         return load_choice
@@ -62,7 +75,7 @@ def _loader(kind: Any) -> _Loader:
 
         def load_items(data: Any, where: str) -> Any:
             _expect(isinstance(data, list), where, "a list")
-            return origin(load_item(item, f"each of {where}") for item in data)
+            return origin([load_item(item, f"each of {where}") for item in data]) if data else origin()
 
         return load_items
 
@@ -78,9 +91,10 @@ def _loader(kind: Any) -> _Loader:
     def load_scalar(data: Any, where: str) -> Any:
         if kind is float:
             _expect(type(data) in (int, float) and math.isfinite(data), where, "a finite number")
-        else:
-            _expect(type(data) is kind, where, f"of type {kind.__name__}")
-            _expect(kind is not int or abs(data) < 1 << 63, where, "smaller than 2^63")
+        elif type(data) is not kind:
+            raise Mismatch(f"{where} must be of type {kind.__name__}")
+        elif kind is int:
+            _expect(abs(data) < 1 << 63, where, "smaller than 2^63")
         return data
 
     return load_scalar

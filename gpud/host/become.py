@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 
 def receive() -> dict[str, Any]:
-    """The daemon sends the order only once this process is where a restart cannot reach it."""
     order = wire.take(bytearray(sys.stdin.buffer.read()), wire.MAX_REPLY)
     if order is None:
         sys.exit(0)

@@ -68,6 +68,14 @@ class Containment:
                 return Placement(None, f"a cgroup cannot be made in {self.base.path} ({error.strerror or error})")
             return Placement(group, filter_problem=filter_problem, enforced=enforced)
 
+    def prime(self) -> None:
+        """The first move of a process in a while waits some 10 ms for the kernel's other processors to notice a lock.
+
+        Moving the daemon to where it already is begins that wait early, while the GPUs are being read.
+        """
+        with suppress(OSError):
+            (Cgroup(procfs.cgroup("self") or "/").path / "cgroup.procs").write_text("0")
+
     @property
     def keepers(self) -> Cgroup:
         return self.base / "keepers"

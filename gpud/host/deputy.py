@@ -1,26 +1,35 @@
-"""Starts one of gpuctl's programs as a user. Every function here may block: call it off the loop."""
+"""Starts one of gpuctl's programs as a user: a courier by itself, and keepers through the nursery."""
 
+import asyncio
+import os
+import signal
+import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from gpuctl import wire
 from gpuctl.units import printable
+from gpud.host import nursery, pidfd, procfs
+from gpud.host.threads import in_thread
 
 MAX_COMPLAINT = 300
+REST_AFTER = 30.0  # an idle nursery is only memory
 # All is imported before root is given up, and there is no exec after: the user may have no right to read this Python.
 _AS_USER = """
 from gpud.host.become import become, receive
 from gpuctl.runner.linux import PR_SET_DUMPABLE, prctl, rename
 from gpuctl.runner.{} import main
+{}
 order = receive()
 rename(order["title"].encode())
 if become(order):
     prctl(PR_SET_DUMPABLE, 0)  # what it has of root's, such as the environment, is not the user's to look at
 main(order)
 """
+_FORKING = "from gpud.host.nursery import fork_on_request; rename(b'gpud-nursery'); fork_on_request()"
 
 
 def python(code: str, *arguments: str) -> list[str]:
@@ -37,22 +46,20 @@ def python(code: str, *arguments: str) -> list[str]:
     ]
 
 
-def start(
-    program: str, order: dict[str, Any], shelter: Callable[[int], None] | None = None, fds: tuple[int, ...] = ()
-) -> subprocess.Popen[bytes]:
-    deputy = subprocess.Popen(
-        python(_AS_USER.format(program)),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        cwd="/",
-        start_new_session=True,
-        pass_fds=fds,
-    )
+def _spawn(code: str, stdin: int, stderr: int | None) -> subprocess.Popen[bytes]:
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(python(code), stdin=stdin, stdout=quiet, stderr=stderr, cwd="/", start_new_session=True)
+
+
+def _last_line(said: bytes) -> str:
+    return printable(said.decode(errors="replace").strip().rpartition("\n")[2])[:MAX_COMPLAINT]
+
+
+def start(program: str, order: dict[str, Any]) -> subprocess.Popen[bytes]:
+    """It may block, and so may `complaint`."""
+    deputy = _spawn(_AS_USER.format(program, ""), subprocess.PIPE, subprocess.PIPE)
     assert deputy.stdin
     with suppress(BrokenPipeError), deputy.stdin:
-        if shelter:
-            shelter(deputy.pid)
         deputy.stdin.write(wire.encode(order))
     return deputy
 
@@ -61,5 +68,76 @@ def complaint(deputy: subprocess.Popen[bytes]) -> str:
     """The last line of its stderr, once it has closed that."""
     assert deputy.stderr
     with deputy.stderr:
-        said = deputy.stderr.read(1 << 16).decode(errors="replace").strip()
-    return printable(said.rpartition("\n")[2])[:MAX_COMPLAINT]
+        return _last_line(deputy.stderr.read(1 << 16))
+
+
+class Nursery:
+    """The daemon's side of nursery.py. `shelter` moves a process to where a restart of the service cannot reach it."""
+
+    def __init__(self, shelter: Callable[[int], None]) -> None:
+        self._shelter = shelter
+        self._process: subprocess.Popen[bytes] | None = None
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._turn = asyncio.Lock()
+        self._starting, self._used = 0, 0.0
+
+    def _open(self) -> subprocess.Popen[bytes]:
+        self._socket.close()
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.setblocking(False)
+        with theirs:
+            process = _spawn(_AS_USER.format("detached", _FORKING), theirs.fileno(), None)
+        self._shelter(process.pid)
+        return process
+
+    def rest(self) -> None:
+        """Called from time to time."""
+        if self._process and not self._starting and procfs.now().uptime > self._used + REST_AFTER:
+            self._socket.close()
+            in_thread(self._process.wait)
+            self._process = None
+
+    async def start(self, order: dict[str, Any], receipt: Callable[[], int], patience: float) -> str:
+        """What a new keeper says until it closes its stderr. A keeper that takes too long is killed: TimeoutError."""
+        loop, said = asyncio.get_running_loop(), bytearray()
+        ours, theirs = socket.socketpair()
+        ours.setblocking(False)
+
+        async def listen() -> None:
+            with theirs:
+                await self._request(order, theirs, receipt)
+            while len(said) < 1 << 16 and (data := await loop.sock_recv(ours, 1 << 12)):
+                said.extend(data)
+
+        self._starting += 1
+        try:
+            await asyncio.wait_for(listen(), patience)
+        except asyncio.TimeoutError:
+            # Its stderr is still open, so it lives, and the pid is its own.
+            if (pid := said.partition(b"\n")[0]).isdigit() and (entry := procfs.stat(int(pid))):
+                pidfd.send(entry.process, signal.SIGKILL)
+            raise TimeoutError from None
+        finally:
+            self._starting, self._used = self._starting - 1, procfs.now().uptime
+            ours.close()
+        if not said:
+            raise ChildProcessError(0, "the process that forks it died")
+        return _last_line(bytes(said.partition(b"\n")[2]))
+
+    async def _request(self, order: dict[str, Any], stderr: socket.socket, receipt: Callable[[], int]) -> None:
+        async with self._turn:
+            if self._process is None or self._process.poll() is not None:
+                self._process = await in_thread(self._open)
+            with ExitStack() as stack:
+                file, fds = stack.enter_context(open(os.memfd_create("order"), "wb")), [stderr.fileno()]
+                with suppress(OSError):  # a full disk is no reason to fail the job
+                    fds.append(receipt())
+                    stack.callback(os.close, fds[1])
+                file.write(wire.encode({**order, "receipt": [nursery.RECEIPT] * (len(fds) - 1)}))
+                file.seek(0)
+                while True:
+                    try:
+                        socket.send_fds(self._socket, [b"?"], [file.fileno(), *fds])
+                        return
+                    except BlockingIOError:
+                        await asyncio.sleep(0.01)

@@ -39,6 +39,7 @@ class Enforcer:
         self._containment, self._lock = containment_for(state_dir), Lock(_suffix(state_dir))
         self._last = Placement(None)  # how the last attempt went
         self._lock_problem: str | None = None
+        self._priming: asyncio.Future[None] | None = None
         self._cgroups: set[str] = set()  # that exist, as far as is known
 
     @property
@@ -102,6 +103,10 @@ class Enforcer:
             why = placement.cgroup_problem or self._no_cgroups
             raise Refusal(f"cannot give job {job.id} access to its GPUs: {why}", "ask an admin to run `gpud check`")
         return lease
+
+    def expect_start(self) -> None:
+        if not self._no_cgroups and (self._priming is None or self._priming.done()):
+            self._priming = in_thread(self._containment.prime)
 
     def shelter(self, pid: int) -> None:
         """It may block. If it fails, the job still runs, but a restart of the service ends it."""

@@ -17,6 +17,8 @@ MAX_SCRIPT = 8  # processes that hold one request
 
 async def ask(call: Call, request: requests.Ask) -> Message:
     parts = call.parts
+    if not parts.table.state.queue:
+        parts.enforcer.expect_start()
     job = call.own_job(request.job, request.key) if request.job else await _find_or_queue(call, request)
     if job.spec.client != call.process:
         raise Refusal(f"cannot wait for job {job.id}: another process asked for it", "use a new key", "denied")
@@ -116,6 +118,8 @@ async def report(call: Call, request: requests.Report) -> Message:
             # "unknown" sends away the keeper of an earlier attempt.
             code = "unknown" if job.attempt > 1 else "denied"
             raise Refusal(f"cannot report on job {job.id}: you are not its keeper", "see the protocol", code)
+        if request.empty and parts.table.state.queue:
+            parts.enforcer.expect_start()
         metering.add(parts.table, job, Usage(peak_ram=request.peak_ram))
         parts.audience.attach(job, call.connection)
         account = endings.Account(

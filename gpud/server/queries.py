@@ -1,10 +1,13 @@
 """The verbs that only read. Each answers with one page at most, so that none stalls the loop."""
 
 import asyncio
+from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain, islice
 
-from gpud.core import explain
-from gpud.core.model import EventFilter, JobFilter
+from gpud.core.line import Line
+from gpud.core.model import EventFilter, Job, JobFilter
+from gpud.core.plan import Plan
 from gpud.host import procfs
 from gpud.server import requests, views
 from gpud.server.connection import Message
@@ -31,18 +34,19 @@ async def ls(call: Call, request: requests.Ls) -> Message:
             chosen += [job] * (not request.after)
         elif job.id > request.after and not (request.fold and job.parent):
             queue.append(job)
-    if request.line is not None and request.limit != 0:
+    skip = min(max(0, request.line or 0), len(queue))
+    ordered: Iterable[Job] = queue
+    if request.line is not None and request.limit != 0 and table.state.queue:
         by_id = {job.id: job for job in queue}
-        ahead = (by_id.pop(job.parent or job.id, None) for job in explain.line(table, procfs.now()))
-        queue = [*filter(None, ahead), *by_id.values()]
-    del queue[: max(0, request.line or 0)]
-    page = queue[: _page(request.limit)]
+        ahead = (by_id.pop(job.parent or job.id, None) for job in Line(table, Plan(table, procfs.now())))
+        ordered = chain(filter(None, ahead), by_id.values())
+    page = list(islice(ordered, skip, skip + _page(request.limit)))
     chosen = sorted(chosen + page, key=lambda job: job.id)
     return {
         "now": procfs.now().wall,
         "gpus": views.gpus(table),
         "jobs": views.jobs(table, chosen, call.uid),
-        "more": len(queue) - len(page),
+        "more": len(queue) - skip - len(page),
         "after": page[-1].id if page else request.after,
         "warnings": views.warnings(table),
         "enforce": call.parts.settings.enforce,

@@ -1,6 +1,7 @@
 """`gpud serve`: takes the state folder and the socket, and runs the daemon on them."""
 
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -96,7 +97,10 @@ def _serve(options: Options, systemd: Systemd, on_start: Callable[[Daemon], Awai
         listener = None if systemd.listener else Listener(options.socket)
         if listener:
             stack.callback(listener.close)
+        gc.disable()  # it would go over a long queue again and again, and find nothing
         store = Store(options.state_dir)
+        gc.freeze()
+        gc.enable()
         stack.callback(store.close)
         listening = listener.open(settings, options.shared) if listener else systemd.listener
 

@@ -1,14 +1,19 @@
 """Reads the snapshot and the journal back. Anything doubtful is an error: gpud never silently starts empty."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 from gpuctl.wire import Refusal
 from gpud.core import plain, records
+from gpud.core.model import Job
 from gpud.core.records import Record
 from gpud.core.state import Snapshot
 from gpud.store import frames
 from gpud.store.folder import Folder
+
+PIECE = 1000  # jobs in one frame of a snapshot
 
 
 def scan(file: Path, data: bytes) -> Iterator[frames.Frame | frames.Gap]:
@@ -29,19 +34,34 @@ def decode(file: Path, frame: frames.Frame) -> list[Record]:
         raise _too_new(file, f"at offset {frame.offset}, {error}") from None
 
 
+def pack_snapshot(seq: int, snapshot: Snapshot) -> bytes:
+    """The jobs go in pieces, so that a long queue is never in memory twice. The rest comes last, and marks the end."""
+    marker, jobs = frames.new_marker(), snapshot.jobs
+    pieces = (plain.brief(jobs[at : at + PIECE]) for at in range(0, len(jobs), PIECE))
+    bodies = chain(pieces, [plain.dump(replace(snapshot, jobs=()))])
+    return b"".join([frames.header(marker), *(frames.frame(marker, seq, body) for body in bodies)])
+
+
 def read_snapshot(folder: Folder) -> tuple[int, Snapshot]:
     """The snapshot, and the number of the last frame that it includes."""
     data = folder.read(folder.snapshot)
     if data is None:
         return 0, Snapshot()
-    items = list(scan(folder.snapshot, data))
-    if len(items) != 1 or isinstance(items[0], frames.Gap):
-        offset = next((item.offset for item in items if isinstance(item, frames.Gap)), len(data))
-        raise folder.damaged(folder.snapshot, f"it is damaged at offset {offset}")
+    jobs: list[Job] = []
+    items = scan(folder.snapshot, data)
     try:
-        return items[0].seq, plain.load(Snapshot, items[0].body)
+        for item in items:
+            if isinstance(item, frames.Frame) and isinstance(item.body, list):
+                jobs += (plain.load(Job, job) for job in item.body)
+                continue
+            if isinstance(item, frames.Gap):
+                raise folder.damaged(folder.snapshot, f"it is damaged at offset {item.offset}")
+            if extra := next(items, None):
+                raise folder.damaged(folder.snapshot, f"it is damaged at offset {extra.offset}")
+            return item.seq, replace(plain.load(Snapshot, item.body), jobs=tuple(jobs))
     except plain.Mismatch as error:
         raise _too_new(folder.snapshot, str(error)) from None
+    raise folder.damaged(folder.snapshot, f"it is damaged at offset {len(data)}")
 
 
 def read_journal(folder: Folder, data: bytes, after: int) -> Iterator[frames.Frame | frames.Gap]:

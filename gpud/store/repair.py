@@ -130,8 +130,7 @@ class _Salvage:
             if (original := folder.read(file)) is not None:
                 yield f"the original {file.name} is kept as {folder.set_aside(file.name + '.damaged', original)}"
         if new_snapshot:
-            body = plain.dump(new_snapshot)
-            folder.replace(folder.snapshot, frames.header(marker) + frames.frame(marker, 0, body))
+            folder.replace(folder.snapshot, recovery.pack_snapshot(0, new_snapshot))
         elif not base:
             folder.snapshot.unlink(missing_ok=True)
         batches = [[], *filter(None, self.kept)]

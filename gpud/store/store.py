@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gpuctl.wire import Refusal
-from gpud.core import plain, records
+from gpud.core import records
 from gpud.core.records import Record
 from gpud.core.state import IllegalRecord, State
 from gpud.store import frames, recovery
@@ -115,8 +115,7 @@ class Store:
         state = self.state
         try:
             self.history.add([job for job in state.jobs.values() if not job.live], state.events)
-            marker = frames.new_marker()
-            data = frames.header(marker) + frames.frame(marker, self._seq, plain.dump(state.snapshot()))
+            data = recovery.pack_snapshot(self._seq, state.snapshot())
             self.folder.replace(self.folder.snapshot, data)
             state.forget_past()
             self._begin_journal()

@@ -3,10 +3,14 @@
 from collections import Counter
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from gpuctl.wire import Refusal
 from gpud.core import changes, explain
+from gpud.core.line import Line
 from gpud.core.model import Need
+from gpud.core.plan import Plan
 from gpud.core.policy import Limits
 from tests.support.story import Machine
 
@@ -250,3 +254,13 @@ def test_kept_gpus_are_lent_only_on_terms_that_hold():
     machine.exits(running), machine.exits(short), machine.reads()
     machine.exits(spare)
     assert (spare.state, started(machine)) == ("cancelled", [large])
+
+
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 3), st.integers(0, 1)), min_size=1, max_size=25))
+def test_places_count_along_the_line(asks):
+    machine = Machine(gpus=4)
+    jobs = [machine.ask(user, gpus=gpus, priority=priority) for user, gpus, priority in asks]
+    machine.table.absent.add(jobs[0].id)  # so that one who starts is not the first of its lane
+    line = Line(machine.table, Plan(machine.table, machine.now))
+    assert sorted(job.id for job in line) == [job.id for job in jobs]
+    assert [line.place(job) for job in line] == list(range(1, len(jobs) + 1))

@@ -56,9 +56,9 @@ STEPS = [
     "after gpud.store.launches:Launches put (",
     "before gpud.store.store:Store append Queued",
     "after gpud.store.store:Store append Queued",
-    "before gpud.host.deputy start (",
+    "before socket send_fds (",
     "before gpud.server.enforcer:Enforcer shelter (",
-    "after gpud.host.deputy start (",
+    "after socket send_fds (",
     "before gpud.core.schedule start (",
     "before gpud.store.store:Store append Started",
     "after gpud.store.store:Store append Started",
@@ -71,7 +71,7 @@ STEPS = [
 @pytest.mark.parametrize("step", STEPS)
 def test_a_crash_at_any_step_runs_the_job_exactly_once(gpud, step):
     gpud.settings["cgroups"] = True  # where they can be had
-    tty = ["--tty"] if shutil.which("tmux") and "deputy" in step else []
+    tty = ["--tty"] if shutil.which("tmux") and "send_fds" in step else []
     gpud.prefix = [sys.executable, "-c", CRASHING, step]
     submitting = gpud.start(1).spawn("submit", *tty, *COUNT)
     assert gpud.daemon.wait() == -signal.SIGKILL
