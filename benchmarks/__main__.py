@@ -34,7 +34,7 @@ def main(names):
         lab = Lab()
         try:
             slurm.start(lab, settings="MaxJobCount=50000\n", nodes={"n3": "h100"}, gpus=GPUS)
-            inside = ["env", "NOSLURM=1", sys.executable, "-um", "benchmarks", "--inside", folder, *(names or MEASURES)]
+            inside = [sys.executable, "-um", "benchmarks", "--inside", folder, *(names or MEASURES)]
             return lab.start(inside, cwd=ROOT, stdout=None, stderr=None).wait()
         finally:
             lab.close()

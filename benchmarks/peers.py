@@ -70,8 +70,7 @@ def tasks(rig):
         "gpud": f"gpuctl wait $(gpuctl submit --array 1-{TASKS} true)",
     }
     steps = {name: partial(timed, ["sh", "-c", script], tsp | gpud.env) for name, script in scripts.items()}
-    steps = {name: step for name, step in steps.items() if name != "Slurm" or not os.environ.get("NOSLURM")}
-    report(f"{TASKS} tasks of true, fenced", rig.as_user(lambda: interleaved(steps, 3)), *list(steps)[:-1])
+    report(f"{TASKS} tasks of true, fenced", rig.as_user(lambda: interleaved(steps, 3)), "Slurm", "task-spooler")
     rig.as_user(lambda: timed("tsp -K", tsp))
 
 

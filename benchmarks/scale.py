@@ -39,8 +39,10 @@ def waiters(rig):
             return gpud.call("stats")["ok"]["waiting"].get("alice", {}).get("jobs")
 
     def connected():
-        rows = Path("/proc/net/unix").read_text().splitlines()
-        return sum(row.endswith(str(gpud.socket)) for row in rows) > WAITERS
+        with suppress(FileNotFoundError):
+            return (
+                sum("socket" in os.readlink(fd) for fd in Path(f"/proc/{gpud.daemon.pid}/fd").iterdir()) > WAITERS + 4
+            )
 
     def crowd():
         with Wire(gpud.socket) as wire:

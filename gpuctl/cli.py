@@ -16,7 +16,7 @@ from gpuctl.units import commas, parse_time
 from gpuctl.views import events as events_view
 from gpuctl.views import job as job_view
 from gpuctl.views import past
-from gpuctl.views.text import as_json, elsewhere, public
+from gpuctl.views.text import as_json, elsewhere, public, ref
 from gpuctl.wire import Refusal
 
 app = typer.Typer(
@@ -174,10 +174,10 @@ def cancel(
         hint = "give ids, or else --mine, with any of --queued, --name and --dry-run"
         raise Refusal("cannot tell which jobs to cancel", hint, "usage")
     if mine:
-        done = reach.everywhere(on, partial(cancelling.mine, queued, name and options.valid_text(name), dry_run, force))
-    else:
-        done = cancelling.by_id(reach.places(ids or [], on), force)
-    raise typer.Exit(0 if done else 1)
+        hosts: list[str | None] = [None] if on is None else [*reach.names(on)]
+        reach.everywhere(hosts, partial(cancelling.mine, queued, name and options.valid_text(name), dry_run, force))
+    elif not cancelling.by_id(reach.places(ids or [], on), force):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -226,8 +226,9 @@ def update(
     change = {"time": None if time is None else parse_time(time), "held": hold if hold or unhold else None}
     change["priority"] = None if priority is None else options.integer(priority)
     change["keep"] = None if keep is None else parse_time(keep)
-    for where in reach.places([id], on):
-        client.call("update", where | change)
+    if len(places := reach.places([id], on)) > 1:  # the parts of one sweep
+        places = [where for where in places if not following.look(where)["ended"]] or places[:1]
+    reach.by_target(places, lambda where: client.call("update", where | change))
 
 
 @app.command()
@@ -243,7 +244,10 @@ def retry(
     """
     places, ids = reach.places([id], on), []
     if len(places) > 1:  # the parts of one sweep
-        places = [where for where in places if following.look(where)["state"] != "done"] or places
+        jobs = list(map(following.look, places))
+        for job in (job for job in jobs if not job["ended"]):
+            raise Refusal(f"cannot retry the sweep: its part {ref(job)} has not ended", "wait for it, or cancel it")
+        places = [where for where, job in zip(places, jobs, strict=True) if job["state"] != "done"] or places
     try:
         for where in places:
             there = where.get("on")

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from gpuctl import asking, client, logfile, options, submitting, terminal, wire
 from gpuctl.remote import hosts, relay
 from gpuctl.remote.labels import Message
-from gpuctl.runner import command, front, joining
+from gpuctl.runner import command, front, joining, linux
 from gpuctl.units import readable
 from gpuctl.wire import Refusal
 
@@ -18,20 +18,24 @@ _NEWER = "your gpuctl is newer than that host's; upgrade it there"
 
 
 @cache
-def _environment(preamble: str) -> dict[bytes, bytes]:
+def _environment(preamble: str, folder: bytes | None = None) -> dict[bytes, bytes]:
     """The session's own, as the preamble leaves it."""
     environment = command.original_environment()
     if not preamble:
         return environment
-    script = f"exec 3>&1 >&2\n{{ {preamble}\n}} || exit\nexec /usr/bin/env -0 >&3"
-    try:
-        done = subprocess.run(["bash", "-c", script], env=environment, stdin=subprocess.DEVNULL, capture_output=True)
-    except OSError as error:
-        raise Refusal(f"cannot run bash for the preamble: {error.strerror}", "take it out of targets.toml") from None
-    if done.returncode or not done.stdout:
-        said = readable(done.stderr).strip().rpartition("\n")[2] or f"it ended with status {done.returncode}"
-        raise Refusal(f"cannot run the preamble: {said}", "mend it in targets.toml")
-    return dict(entry.partition(b"=")[::2] for entry in done.stdout.split(b"\0") if entry)
+    script = f"{{ {preamble}\n}} >&2 || exit\nexec /usr/bin/env -0"
+    # Not pipes, which something that it starts in the background would hold open.
+    with open(os.memfd_create("out"), "w+b") as out, open(os.memfd_create("err"), "w+b") as err:
+        try:
+            streams: Message = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+            status = subprocess.call(["bash", "-c", script], env=environment, cwd=folder, **streams)
+        except OSError as error:
+            raise Refusal(f"cannot run bash for the preamble: {error.strerror}", "see targets.toml") from None
+        listed, said = (os.pread(file.fileno(), wire.MAX_REQUEST, 0) for file in (out, err))
+    if status or not listed:
+        why = readable(said).strip().rpartition("\n")[2] or f"it ended with status {status}"
+        raise Refusal(f"cannot run the preamble: {why}", "mend it in targets.toml")
+    return dict(entry.partition(b"=")[::2] for entry in listed.split(b"\0") if entry)
 
 
 def _unpacked(text: Any) -> Any:
@@ -47,14 +51,18 @@ def _job(order: Message) -> tuple[options.Values, dict[bytes, bytes]]:
     if folder is None and not given.keys() & {"after", "after_any"}:
         raise hosts.no_folder(folders[0])
     values = options.read_values(order["verb"], given | {"chdir": os.fsdecode(folder or folders[0])})
-    return values, dict(_environment(order["preamble"]))
+    if (values.get("output") or "").startswith("~/"):
+        values["output"] = os.path.expanduser(values["output"])
+    return values, dict(_environment(order["preamble"], folder))
 
 
 def _fit(order: Message) -> Message:
     values, environment = _job(order)
     folder = os.fsencode(values["chdir"])
     submitting.check_now(values, folder, order["words"], environment | dict(values["env"] or ()))
-    return client.call("fit", {"demand": asking.fields(values, [])[0]["demand"]})
+    boot = readable(linux.read("/proc/sys/kernel/random/boot_id")).strip()
+    daemon = f"{os.uname().nodename} {boot} {options.valid_text(client.find_socket())}"
+    return client.call("fit", {"demand": asking.fields(values, [])[0]["demand"]}) | {"daemon": daemon}
 
 
 def _submit(order: Message) -> Message:
@@ -85,7 +93,7 @@ def _become(order: Message, usher: relay.Usher) -> NoReturn:
         if folder := client.call("show", {**order["where"], "events": False})["job"]["cwd"]:
             with suppress(OSError):
                 os.chdir(folder)
-        joining.run(order["where"], words, _environment(order["preamble"]) | term)
+        joining.run(order["where"], words, _environment(order["preamble"], asking.folder()) | term)
     from gpuctl import following
 
     following.attach(order["where"])

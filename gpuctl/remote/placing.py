@@ -27,7 +27,10 @@ class Chance:
 def survey(hosts: list[Host], verb: str, given: options.Values, words: list[str]) -> list[Chance]:
     """The hosts that could ever run the job, in the pool's order."""
     answers = reach.at_once(hosts, lambda host: host.ask("fit", host.order(verb, given, words)))
-    chances = [Chance(h, a["now"], a["slots"], a["waiting"]) for h, a in answers.items() if isinstance(a, dict)]
+    # Two names may lead to one daemon.
+    daemons = {answer["daemon"]: host for host, answer in reversed(answers.items()) if isinstance(answer, dict)}
+    found = ((host, answer) for host, answer in answers.items() if isinstance(answer, dict))
+    chances = [Chance(host, a["now"], a["slots"], a["waiting"]) for host, a in found if daemons[a["daemon"]] is host]
     refusals = [answer for answer in answers.values() if isinstance(answer, Refusal)]
     if not chances:
         raise reach.summed_up(refusals)
@@ -58,8 +61,10 @@ def choose(chances: list[Chance]) -> Chance:
     return chances[shares(chances, 1).index(1)]
 
 
-def ranges(spans: Spans) -> list[range]:
+def ranges(spans: Spans, limit: int | None) -> list[range]:
     """The daemon would refuse the same, but sees only its own part."""
+    if limit == 0:
+        raise Refusal("cannot run fewer than one task at a time", "write %1 or more", "usage")
     found = [range(first, last + 1, step) for first, last, step in spans if step and first <= last]
     if len(found) < len(spans) or any(a[1] >= b[0] for a, b in pairwise(spans)):
         raise Refusal("cannot use the sweep: its ranges overlap or run backwards", "write 0-9,20-29", "usage")
@@ -102,7 +107,8 @@ def spread(chances: list[Chance], tasks: list[range], limit: int | None) -> dict
 def submit(given: options.Values, values: options.Values, words: list[str], hosts: list[Host]) -> str:
     """Returns the id. That of a sweep on several hosts is a list of their ids."""
     lines, spans = submitting.tasks(values, list(map(os.fsencode, words)), command.original_environment())
-    tasks, limit = ranges(spans or []), (values["array"] or (None, None))[1]
+    _, limit = values["array"] or (None, None)
+    tasks = ranges(spans or [], limit)
     if values["after"] or values["after_any"]:
         hosts, given = _with_dependencies(given, values, hosts)
     chances = survey(hosts, "submit", given, words)
@@ -110,16 +116,20 @@ def submit(given: options.Values, values: options.Values, words: list[str], host
     if values["all_or_nothing"] and room < total:
         why = f"cannot start {count(total, 'task')} now: there is room for {room}"
         raise Refusal(why, "nothing was started; try later, or leave out --all-or-nothing", "max-wait")
+    if values["max_wait"] == 0 and tasks and len(chances) > 1 and not (chances := [c for c in chances if c.now]):
+        raise Refusal("cannot start the sweep now: no host has room", "allow a longer --max-wait", "max-wait")
     arrays = spread(chances, tasks, limit) if tasks else {choose(chances).host: ""}
     if values["dry_run"]:
         return "\n".join(f"{host.name} {array}".strip() for host, array in arrays.items())
 
-    key = asking.new_key()
+    keys = {host: asking.new_key() for host in arrays}
 
     def place(host: Host) -> int:
         order = host.order("submit", given | {"array": arrays[host] or None}, words)
         try:
-            standing = host.insist("submit", {**order, "lines": lines, "key": key, "provisional": len(arrays) > 1})
+            standing = host.insist(
+                "submit", {**order, "lines": lines, "key": keys[host], "provisional": len(arrays) > 1}
+            )
         except client.Unanswered as away:
             raise (away if len(arrays) > 1 else submitting.in_doubt(away, host.name)) from None
         return submitting.accepted(standing, host.name)
@@ -128,17 +138,17 @@ def submit(given: options.Values, values: options.Values, words: list[str], host
     ids = {host: id for host, id in placed.items() if isinstance(id, int)}
     refusals = [refusal for refusal in placed.values() if isinstance(refusal, Refusal)]
     if len(arrays) > 1:
-        _confirm(ids, key, refusals)
+        _confirm(ids, keys, refusals)
     if refusals:
         raise refusals[0]
     return commas(f"{host.name}:{id}" for host, id in ids.items())
 
 
-def _confirm(ids: dict[Host, int], key: str, refusals: list[Refusal]) -> None:
+def _confirm(ids: dict[Host, int], keys: dict[Host, str], refusals: list[Refusal]) -> None:
     """No part starts until every host has its own. A part that is never confirmed is dropped by its daemon."""
     begun = not refusals
     if begun:
-        answers = reach.at_once(list(ids), lambda host: host.call("confirm", {"job": ids[host], "key": key}))
+        answers = reach.at_once(list(ids), lambda host: host.call("confirm", {"job": ids[host], "key": keys[host]}))
         refusals = [answer for answer in answers.values() if isinstance(answer, Refusal)]
     if not refusals:
         return

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
 
-from gpuctl import options, terminal
+from gpuctl import client, options, terminal
 from gpuctl.remote import targets
 from gpuctl.remote.hosts import Host
 from gpuctl.remote.labels import Message
@@ -76,7 +76,9 @@ def summed_up(refusals: list[Refusal]) -> Refusal:
         return refusals[0]
     codes = {refusal.code for refusal in refusals}
     why = "; ".join(dict.fromkeys(refusal.message for refusal in refusals))
-    return Refusal(f"cannot use any host: {why}", refusals[0].hint, codes.pop() if len(codes) == 1 else "refused")
+    hints = [r.hint for r in refusals if isinstance(r, client.Away)] or list({r.hint for r in refusals})
+    hint = hints[0] if len(hints) == 1 else "see what the hosts have with `gpuctl ls --on`"
+    return Refusal(f"cannot use any host: {why}", hint, codes.pop() if len(codes) == 1 else "refused")
 
 
 def gathered(on: str | None, fetch: Callable[[str | None], Iterable[T]]) -> list[Iterable[T]]:
@@ -89,12 +91,16 @@ def gathered(on: str | None, fetch: Callable[[str | None], Iterable[T]]) -> list
     return [answer for answer in answers if isinstance(answer, list)]
 
 
-def everywhere(on: str | None, work: Callable[[str | None], Any]) -> bool:
-    """Whether it could be done everywhere."""
-    if on is None:
-        work(None)
-        return True
-    refusals = [answer for answer in at_once(names(on), work).values() if isinstance(answer, Refusal)]
-    for refusal in refusals:
+def everywhere(each: list[K], work: Callable[[K], Any]) -> None:
+    """One host's refusal does not keep it from being done on the others."""
+    refusals = [answer for answer in at_once(each, work).values() if isinstance(answer, Refusal)]
+    for refusal in refusals[:-1]:
         terminal.complain(refusal)
-    return not refusals
+    if refusals:
+        raise refusals[-1]
+
+
+def by_target(places: list[Message], work: Callable[[Message], Any]) -> None:
+    """A connection carries one request at a time."""
+    targets = list(dict.fromkeys(where.get("on") for where in places))
+    everywhere(targets, lambda on: [work(where) for where in places if where.get("on") == on])

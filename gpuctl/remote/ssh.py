@@ -73,6 +73,14 @@ def command(target: Target, program: str, *, tty: bool = False) -> list[str]:
     return ["ssh", *mode, "-o", "BatchMode=yes", *_settings(target), "--", target.host, program]
 
 
+def _retire(target: Target) -> None:
+    """A shared connection may be dead while the host is well, as after a change of network. The next one is new."""
+    for setting in _settings(target) if target.host else ():
+        if setting.startswith("ControlPath="):
+            with suppress(OSError):
+                os.unlink(setting.removeprefix("ControlPath="))
+
+
 def _silent(target: Target) -> Refusal:
     hint = "see whether it is up; a slow one can be given a longer timeout in targets.toml"
     return Unreachable(f"cannot reach {target.name}: no answer within {format_time(target.timeout)}", hint)
@@ -86,9 +94,11 @@ def _last_words(said: bytes) -> str:
 class Session:
     """`program` runs on the target's host, or here if it has none. It is ready once it has written `greeting`."""
 
-    def __init__(self, target: Target, program: str, opening: bytes, greeting: bytes) -> None:
+    def __init__(
+        self, target: Target, program: str, opening: bytes, greeting: bytes, env: dict[bytes, bytes] | None = None
+    ) -> None:
         self.target, self.buffer = target, bytearray()
-        self._program, self._ready = program, False
+        self._program, self._env, self._ready = program, env, False
         try:
             self._begin(opening, greeting)
         except Refusal as refusal:
@@ -106,7 +116,7 @@ class Session:
         try:
             # In a session of its own, Ctrl-C does not cut the line on which it is to be passed on.
             self._child = subprocess.Popen(
-                argv, stdin=pipe, stdout=pipe, stderr=self._said, bufsize=0, start_new_session=True
+                argv, stdin=pipe, stdout=pipe, stderr=self._said, bufsize=0, env=self._env, start_new_session=True
             )
         except OSError as error:
             raise Refusal(f"cannot run {argv[0]}: {error.strerror}", "see `ulimit -u`, and your PATH") from None
@@ -133,6 +143,7 @@ class Session:
         poll.register(fd, event)
         if not poll.poll(max(0, deadline - time.monotonic()) * 1000):
             self.close()
+            _retire(self.target)
             raise self._lost("it has stopped answering") if self._ready else _silent(self.target)
 
     def write(self, data: bytes, deadline: float) -> None:

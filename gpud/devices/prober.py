@@ -4,6 +4,7 @@ import asyncio
 import socket
 import subprocess
 import time
+from contextlib import suppress
 
 from gpuctl import wire
 from gpuctl.units import format_time
@@ -26,11 +27,18 @@ class Prober:
         self._last: Reading | None = None  # from this probe
         self._socket = socket.socket(socket.AF_UNIX)
         self._dying: list[subprocess.Popen[bytes]] = []
-        self._problem = ""
+        self._problem, self._asked = "", False
         self._retry_at, self._backoff = 0.0, FIRST_RETRY
 
+    def begin(self) -> bool:
+        """Have the next reading begun at once, if that is simple. No `read` may be under way."""
+        if self._probe and self._last and not self._asked:
+            with suppress(OSError):
+                self._asked = bool(self._socket.send(b"?"))
+        return self._asked
+
     async def read(self, timeout: float) -> Reading:
-        """A reading begun now, or the reason why there is none. One call at a time."""
+        """A reading begun now or at `begin`, or the reason why there is none. One call at a time."""
         self._dying = [probe for probe in self._dying if probe.poll() is None]
         if self._probe is None and (time.monotonic() < self._retry_at or len(self._dying) >= MAX_UNKILLABLE):
             return Reading(problem=self._problem)
@@ -68,7 +76,9 @@ class Prober:
         deadline = loop.time() + timeout
         timer = loop.call_at(deadline, self._socket.shutdown, socket.SHUT_RD)
         try:
-            self._socket.send(b"?")
+            asked, self._asked = self._asked, False
+            if not asked:
+                self._socket.send(b"?")
             while (message := wire.take(buffer, wire.MAX_REPLY)) is None:
                 if not (data := await loop.sock_recv(self._socket, 1 << 16)):
                     raise TimeoutError if loop.time() >= deadline - 0.01 else EOFError("it died")
@@ -89,4 +99,4 @@ class Prober:
         if (probe := self._probe) is not None:
             probe.kill()
             self._dying.append(probe)
-            self._probe = None
+            self._probe, self._asked = None, False

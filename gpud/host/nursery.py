@@ -1,7 +1,6 @@
 """The process that forks keepers. A new Python for each would cost several times all the rest of a job's start.
 
-It is root, and only passes descriptors on, so no keeper inherits a byte of another user's order.
-It ends with its socket.
+It is root, and never sees an order, so no keeper inherits a byte of another user's. It ends with its socket.
 """
 
 import _signal
@@ -22,18 +21,24 @@ def fork_on_request() -> None:
     except KeyError:
         pass
     gc.freeze()
-    while (request := daemon.recvmsg(1, _socket.CMSG_SPACE(3 * 4)))[0]:
-        fds = [fd for _, _, data in request[1] for fd in memoryview(data).cast("i")]
-        try:
-            if os.fork() == 0:
-                daemon.close()
-                _settle(*fds)
-                return
-        except OSError as error:
-            os.write(fds[1], b"0\ncannot start its keeper: %s" % str(error.strerror).encode())
-        for fd in fds:
-            os.close(fd)
-    os._exit(0)
+    while True:
+        taken, taking = os.pipe()
+        if os.fork() == 0:  # ahead of its order, so that a hand-off need not wait for it
+            os.close(taken)
+            if not (request := daemon.recvmsg(1, _socket.CMSG_SPACE(3 * 4)))[0]:
+                os._exit(0)
+            daemon.close()
+            try:
+                os.write(taking, b"!")
+                os.close(taking)
+                _settle(*(fd for _, _, data in request[1] for fd in memoryview(data).cast("i")))
+            except OSError:
+                os._exit(0)  # the nursery or the daemon has gone
+            return
+        os.close(taking)
+        if not os.read(taken, 1):
+            os._exit(0)
+        os.close(taken)
 
 
 def _settle(order: int, complaints: int, receipt: int | None = None) -> None:
@@ -42,7 +47,4 @@ def _settle(order: int, complaints: int, receipt: int | None = None) -> None:
         if fd is not None:
             os.dup2(fd, target, inheritable=target != RECEIPT)
             os.close(fd)
-    try:
-        os.write(2, b"%d\n" % os.getpid())
-    except OSError:
-        os._exit(0)  # the daemon has gone
+    os.write(2, b"%d\n" % os.getpid())

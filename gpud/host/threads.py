@@ -4,9 +4,23 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+MAX_IDLE = 4
+
+_idle: list[SimpleQueue[Callable[[], None]]] = []
+
+
+def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
+    while True:
+        inbox.get()()
+        if len(_idle) >= MAX_IDLE:
+            return
+        _idle.append(inbox)
 
 
 def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
@@ -20,5 +34,9 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
             except Exception as error:
                 result.set_exception(error)
 
-    threading.Thread(target=work, daemon=True).start()
+    if _idle:
+        inbox = _idle.pop()
+    else:
+        threading.Thread(target=_serve, args=[inbox := SimpleQueue()], daemon=True).start()
+    inbox.put(work)
     return asyncio.wrap_future(result)

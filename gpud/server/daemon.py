@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 FIRST_READING_PATIENCE = 3.0
 TICK_SECONDS = 1.0
 CHECKPOINT_SECONDS = 300.0
+SWEEP_AFTER = 0.1  # an ended job's cgroup can wait until the next job has started
 TIDY_SECONDS = 3600.0
 MAX_PER_USER = 4096
 
@@ -70,6 +71,7 @@ class Daemon:
         self._stopped: asyncio.Future[None] = self._loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
         self._connections: Counter[int] = Counter()
+        self._sweep_due: asyncio.TimerHandle | None = None
         self._prober = Prober(options.simulate)
 
         self.table = Table(store.state, settings.policy, most_watched=_share_of_descriptors())
@@ -182,10 +184,15 @@ class Daemon:
             connection.close()
 
     def _on_record(self, record: Record) -> None:
-        if isinstance(record, Ended | Requeued) and self._enforcer.needs_sweep:
-            self._spawn(self._enforcer.sweep())
+        if isinstance(record, Ended | Requeued) and not self._sweep_due:
+            self._sweep_due = self._loop.call_later(SWEEP_AFTER, self._sweep)
         self._parts.changed.set()
         self._parts.changed.clear()
+
+    def _sweep(self) -> None:
+        self._sweep_due = None
+        if self._enforcer.needs_sweep:
+            self._spawn(self._enforcer.sweep())
 
     async def _tick(self) -> None:
         period = self._systemd.watchdog_period
@@ -195,8 +202,8 @@ class Daemon:
             self.ledger.catch_up()
             self._enforcer.tick()
             self._launcher.tick()
-            if self._enforcer.needs_sweep:
-                self._spawn(self._enforcer.sweep())
+            if not self._sweep_due:
+                self._sweep()
             self._show_status()
             await asyncio.sleep(min(TICK_SECONDS, period or TICK_SECONDS))
 

@@ -38,7 +38,17 @@ class Granter:
         self._begun: float | None = None
         self._recheck = FIRST_RECHECK
         self.gauges = Gauges()
+        self._early: int | None = None  # what `next_event` was when the next round's reading was begun
         ledger.listeners.append(self._on_record)
+        ledger.before_sync = self._read_ahead
+
+    def _read_ahead(self, records: list[Record]) -> None:
+        """These records will call for a reading. The probe can take it while the disk syncs them."""
+        state = self._table.state
+        wanted = any(isinstance(r, Queued) or (isinstance(r, Ended | Requeued) and state.queue) for r in records)
+        if wanted and self._begun is None and self._early is None and self._prober.begin():
+            self._early = state.next_event
+            self.wake()
 
     def _on_record(self, record: Record) -> None:
         if isinstance(record, Started | Ended | Requeued):
@@ -55,7 +65,8 @@ class Granter:
             self.welcome(job)
         if isinstance(record, Ended | Released | Requeued):
             self._recheck = FIRST_RECHECK
-            self._loop.call_later(0 if self._table.state.queue else FIRST_RECHECK, self.wake)
+            if not (self._early and self._early >= self._table.state.next_event):
+                self._loop.call_later(0 if self._table.state.queue else FIRST_RECHECK, self.wake)
 
     def wake(self) -> None:
         self._wanted.set()
@@ -104,7 +115,7 @@ class Granter:
 
     async def _round(self) -> None:
         table, newcomers = self._table, set(self._audience.unjudged)
-        before_event, self._begun = table.state.next_event, self._loop.time()
+        before_event, self._early, self._begun = self._early or table.state.next_event, None, self._loop.time()
         before_job = table.state.next_job
         slow = self._loop.call_later(SLOW_SECONDS, self._on_slow)
         reading = Reading(problem=readings.LET_GO)
@@ -113,7 +124,7 @@ class Granter:
         else:
             reading = await self._with_names(await self._prober.read(self.settings.driver_timeout))
         slow.cancel()
-        self._begun, table.slow = None, False
+        table.slow = False
 
         now = procfs.now()
         self._ledger.record(readings.observe(table, reading, before_event, now))
@@ -126,6 +137,7 @@ class Granter:
         for job in offered:
             self._offer(job)
         self._ledger.record(endings.give_up(table, before_job, now))
+        self._begun = None
         self._audience.unjudged -= newcomers
         self._audience.explain_soon()
 

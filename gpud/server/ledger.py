@@ -24,6 +24,7 @@ class Ledger:
         self._store = store
         self.table = table
         self.listeners: list[Callable[[Record], None]] = []
+        self.before_sync: Callable[[list[Record]], None] = lambda records: None
         self._unwritten: list[Record] = []  # applied, and not yet on disk
 
     def promise(self, *records: Record) -> None:
@@ -62,6 +63,7 @@ class Ledger:
 
     def _write(self, new: list[Record]) -> bool:
         table = self.table
+        self.before_sync(self._unwritten + new)
         try:
             self._store.append(self._unwritten + new)
         except OSError as error:

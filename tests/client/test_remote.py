@@ -64,7 +64,8 @@ def test_the_file_as_windows_saves_it(gpud, targets, encoding):
     [
         *("--gpu-ids=0", "--gpu-mem=1G", "--share", "--max-util=0", "--window=1m", "--res=x", "--priority=1"),
         *("--preemptible", "--grace=0", "--webhook=http://127.0.0.1/", "--tty", "--retries=1", "--all-or-nothing"),
-        *("--max-wait=1m", "--type=a,b", "--time=0", "--ram=0", "--nodes=0", "--slurm-arg=--output=x"),
+        *("--max-wait=1m", "--type=a,b", "--time=0", "--ram=0", "--nodes=0", "--slurm-arg=--out=x"),
+        "--env=RANDOM=1",
     ],
 )
 def test_what_slurm_cannot_honour_is_refused_by_name(gpud, targets, option):

@@ -23,6 +23,7 @@ MpiDefault=none
 GresTypes=gpu
 ReturnToService=2
 PartitionName=main Nodes=ALL Default=YES
+PartitionName=hidden Nodes=n3 Hidden=YES
 PartitionName=short Nodes=n3 MaxTime=10
 """
 DATABASE = """

@@ -130,7 +130,8 @@ def test_what_travels(pool):
 
 def test_a_target_sets_a_folder_and_a_preamble_and_noise_does_no_harm(pool):
     pool.write("/home/alice/.bashrc", "echo welcome; echo to the lab >&2\n", "alice")
-    targets = """[mine]\nhost = "alice@b"\nfolder = "~/.ssh"\npreamble = "echo loading; export WHAT=loaded"
+    targets = """[mine]\nhost = "alice@b"\nfolder = "~/.ssh"
+        preamble = "echo loading; test -e known_hosts && export WHAT=loaded; sleep 999 &"
         [broken]\nhost = "b"\npreamble = "module load cuda"\n[bare]\nhost = "b"\ngpuctl = "~/no where/gpuctl"\n"""
     pool.write("/home/alice/.config/gpud/targets.toml", targets, "alice")
     result = pool.ctl("run", "--on", "mine", "sh", "-c", "echo $WHAT $PWD $(hostname)")
@@ -153,6 +154,14 @@ def test_the_connection_is_reused_and_host_keys_are_checked(pool):
         shell.expect("continue connecting")
         shell.sendline("yes")
         shell.expect("H100")
+
+
+def test_a_shared_connection_that_has_died_is_given_up(pool):
+    pool.write("/home/alice/.config/gpud/targets.toml", '[a]\ntimeout = "3s"\n', "alice")
+    until(lambda: pool.ctl("ls", "--on", "a").returncode == 0, "a shared connection")
+    pool.ok("ip address del 192.0.2.1/24 dev lan; ip address add 192.0.2.50/24 dev lan")
+    assert_refused(pool.ctl("ls", "--on", "a"), 1, "no answer")
+    until(lambda: pool.ctl("ls", "--on", "a").returncode == 0, "a new one")
 
 
 def test_a_connection_cut_during_submit_never_gives_two_jobs(pool):

@@ -87,6 +87,21 @@ def test_a_sweep_is_spread_over_all_three(pool):
     until(lambda: not pool.listing("lab")["jobs"], "the sweep to end")
 
 
+def test_two_names_for_one_host_lose_no_task(pool):
+    pool.out("wait", pool.out("submit", "--on", "a,alice@a,b", "--array", "0-5", "sh", "-c", "echo {task} >>ran"))
+    assert sorted(pool.path("/home/alice/ran").read_text().split()) == list("012345")
+
+
+def test_a_sweep_is_changed_as_one_though_a_part_has_ended(pool):
+    id = pool.out("submit", "--on", "lab", "--array", "0-9", "sh", "-c", "[ {task} -lt 4 ] && exit 1; exec sleep 999")
+    assert pool.ctl("wait", "a:1").returncode == 1
+    assert_refused(pool.ctl("retry", id), 1, "b:1 has not ended")
+    pool.out("update", "--hold", id)
+    assert [job["state"] for job in pool.listing("lab")["jobs"] if job["tasks"]] == ["held", "held"]
+    pool.await_state(pool.gated("--on", "a", "-n", "2"), "running")
+    assert_refused(pool.ctl("submit", "--on", "lab", "--max-wait", "0", "--array", "0-5", "true"), 75, "no host")
+
+
 def test_all_or_nothing(pool):
     whole = ("--on", "lab", "--all-or-nothing", "--array")
     assert_refused(pool.ctl("submit", *whole, "0-5", "true"), 75, "6 tasks", "room for 5")

@@ -20,6 +20,8 @@ def test_run(hpc):
     assert (result.returncode, result.stdout) == (7, "alice n3 0,1 0,1 1 /home/alice\nTYPED\n")
     result = hpc.ctl("run", "--on", "slurm", "--env", "X=1", "printenv", "X", on="login")
     assert (result.returncode, result.stdout, result.stderr) == (0, "1\n", "")
+    assert hpc.ctl("run", *ON, "--slurm-arg=--partition=hidden", "sh", "-c", "exit 7").returncode == 7
+    assert hpc.ok("gpuctl run --on hpc yes | head -n 1; echo ${PIPESTATUS[0]}", user="alice") == "y\n141\n"
     assert hpc.ctl("run", *ON, "no-such-program").returncode == 127
     hpc.await_state(hpc.gated(*ON, "-n", "2", "--type", "h100"), "running")
     assert hpc.ctl("run", *ON, "--type", "h100", "--max-wait", "0", "true").returncode == 75
@@ -120,12 +122,24 @@ def test_a_job_on_two_nodes(hpc):
     assert sorted(hpc.out("logs", id).splitlines()) == ["n1 0/2 0,1 n1:20002", "n2 1/2 0,1 n1:20002"]
 
 
+def test_a_job_that_a_job_submits_has_nothing_of_its_parent(hpc):
+    inner = ("gpuctl", "submit", "--on", "slurm", "--nodes", "1", "--type", "a100", "-o", "child", "env")
+    hpc.out(
+        "wait", hpc.out("submit", "--on", "slurm", "--nodes", "1", "--type", "h100", "--array", "7", *inner, on="login")
+    )
+    hpc.out("wait", "hpc:2")
+    seen = dict(line.partition("=")[::2] for line in hpc.path("/home/alice/child").read_text().splitlines())
+    assert (seen["MASTER_ADDR"], seen["MASTER_PORT"]) == ("n1", "20002")
+    assert not seen.keys() & {"GPUD_TASK_ID", "GPUD_SWEEP_ID", "SLURM_ARRAY_TASK_ID"}
+    assert_refused(hpc.run("SLURM_JOB_ID=1 gpuctl run --on slurm true", user="alice"), 125, "wait for itself")
+
+
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("accounting", [False, True], ids=["receipts", "sacct"])
 def test_ends_are_known_before_and_after_slurm_forgets_them(lab, accounting):
     """Slurm's shortest time limit is a minute."""
     slurm.start(lab, accounting, FORGETFUL)
-    attached = lab.spawn("run", *ON, "--time", "1m", "sleep", "999")
+    attached = lab.spawn("run", *ON, "--time", "1m", "sh", "-c", "trap 'exit 0' TERM; sleep 999 & wait")
     warned = "trap 'echo warned' USR1; while :; do sleep 0.2; done"
     ids = {
         "timeout": lab.out("submit", *ON, "--time", "1m", "--signal", "USR1@30s", "sh", "-c", warned),
@@ -161,6 +175,7 @@ def test_slurms_refusals_come_in_its_words(hpc):
         assert result.returncode == 125
         assert words in result.stderr
     assert_refused(hpc.ctl("submit", *ON, "--type", "100", "true"), 2, "a100, h100")
+    assert_refused(hpc.ctl("submit", *ON, "-o", "/etc/x", "true"), 1, "may not write its log")
     assert_refused(hpc.ctl("history", *ON), 2, "sacct")
     assert_refused(hpc.ctl("exec", "hpc:1", "true"), 125, "srun --overlap")
 
@@ -173,11 +188,23 @@ def test_what_travels(hpc):
 
 def test_a_target_and_a_dry_run(hpc):
     target = """[quick]\nslurm = true\nhost = "login"\npartition = "short"\nfolder = "~/.ssh"
-        preamble = ["load() { export WHAT=$1; }", "load cuda"]\n"""
+        preamble = ["load() { export WHAT=$1; }", "load cuda", "set -eu"]\n"""
     hpc.write("/home/alice/.config/gpud/targets.toml", target, "alice")
     hpc.write("/home/alice/.profile", "export SBATCH_PARTITION=main\n", "alice")
     name = 'it\'s "a" $b \\ #c'
-    job = ("--on", "quick", "--name", name, "-o", "5% o'ut", "sh", "-c", "echo $WHAT $PWD $SLURM_JOB_PARTITION")
+    job = (
+        "--on",
+        "quick",
+        "-n",
+        "0",
+        "--name",
+        name,
+        "-o",
+        "5% o'ut",
+        "sh",
+        "-c",
+        "echo $WHAT $PWD $SLURM_JOB_PARTITION",
+    )
     script = hpc.out("submit", "--dry-run", *job)
     assert "#SBATCH --partition=short\n" in script
     assert not hpc.ok("squeue -h -t all")

@@ -73,8 +73,17 @@ class Cluster:
         waiting = [job for job in jobs if not job["started"]]
         shown = waiting[: fields.get("limit")]
         gpus, nodes = shapes.nodes(shell)
+        warnings = [] if gpus else ["Slurm lists no GPU" + "; check the partition's name" * bool(filters)]
         found = {"jobs": [job for job in jobs if job["started"]] + shown, "more": len(waiting) - len(shown)}
-        return {**found, "gpus": gpus, "nodes": nodes, "now": time.time(), "warnings": [], "lapses": [], "notes": []}
+        return {
+            **found,
+            "gpus": gpus,
+            "nodes": nodes,
+            "now": time.time(),
+            "warnings": warnings,
+            "lapses": [],
+            "notes": [],
+        }
 
     def _view(self, story: Story, id: int, task: int | None) -> Message | None:
         if task is not None:
@@ -133,7 +142,10 @@ class Cluster:
                 raise script.cannot(f"--{name}", hint)
         if fields["time"] == 0 or (fields["time"] is None and fields["held"] is None):
             raise Refusal("cannot update it: no change was named", "give a --time above 0, --hold or --unhold", "usage")
-        ref = _ref(fields, "_")
+        ref, job = _ref(fields, "_"), self._show(fields)["job"]
+        if job["ended"] or (fields["held"] and job["started"] and not job["tasks"]):
+            why = "it has ended" if job["ended"] else "it is running already"
+            raise Refusal(f"cannot update job {self.name}:{_ref(fields, '.')}: {why}", "see it with `gpuctl show`")
         if fields["time"]:
             self.shell.must(f"scontrol update JobId={ref} TimeLimit={math.ceil(fields['time'] / 60)}", "update it")
         if fields["held"] is not None:

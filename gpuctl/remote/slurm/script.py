@@ -29,7 +29,8 @@ _REFUSED = {
     "all_or_nothing": "Slurm starts an array's tasks one by one; --nodes N starts N copies together",
 }
 # gpuctl would lose track of the job, or its log.
-_OWN = re.compile(r"--(output|array|wrap|comment|chdir|job-name)\b|-[oaDJ]")
+_OWN = ("--output", "-o", "--array", "-a", "--chdir", "-D", "--job-name", "-J", "--wrap", "--comment", "--test-only")
+_BASH_OWN = re.compile(r"BASH.*|S?RANDOM|E?UID|PPID|(EPOCH)?SECONDS|EPOCHREALTIME|LINENO|SHELLOPTS|GROUPS|_|gpud_.*")
 _MAIL = {"start": "BEGIN", "end": "END,FAIL", "fail": "FAIL"}
 
 _VARIABLES = """\
@@ -48,9 +49,15 @@ _WITH_RECEIPT = """\
 # Slurm soon forgets an ended job. This receipt is how gpuctl knows its end after that.
 gpud_receipt={folder}/task.$SLURM_ARRAY_TASK_ID
 {{ echo "began $(date +%s) $SLURM_JOB_NODELIST" >"$gpud_receipt"; }} 2>/dev/null
-trap 'gpud_why=$(squeue -h -j "$SLURM_JOB_ID" -o %r | grep -m 1 TimeLimit || echo Cancelled)' TERM
+trap gpud_stopped=yes TERM
 {start}
 gpud_status=$?
+if [ "$gpud_status$gpud_stopped" != 0 ]; then
+    case $(squeue -h -t all -j "{id}" -o '%T %r') in
+    *TimeLimit*) gpud_why=TimeLimit ;;
+    COMPLETING* | CANCELLED*) gpud_why=Cancelled ;;
+    esac
+fi
 {{ echo "ended $(date +%s) $gpud_status $gpud_why" >>"$gpud_receipt"; }} 2>/dev/null
 exit $gpud_status
 """
@@ -60,7 +67,7 @@ def cannot(option: str, hint: str, why: str = "") -> Refusal:
     return Refusal(f"cannot use {option} on Slurm{why}", hint, "usage")
 
 
-def check(verb: str, values: options.Values) -> None:
+def check(target: Target, verb: str, values: options.Values) -> None:
     for name, hint in _REFUSED.items():
         value = values.get(name)
         if value is not None and (value or name in ("grace", "max_util")):
@@ -80,8 +87,16 @@ def check(verb: str, values: options.Values) -> None:
     for name, _ in values["env"] or ():
         if not (name.isascii() and name.decode().isidentifier()):
             raise cannot(f"--env {os.fsdecode(name)}", "keep a name to letters, digits and _")
-    for argument in filter(_OWN.match, values["slurm_arg"] or ()):
-        raise cannot(f"--slurm-arg={argument}", "gpuctl sets that itself; see -o, --array, --chdir and --name")
+        if _BASH_OWN.fullmatch(name.decode()):
+            raise cannot(f"--env {name.decode()}", "bash keeps that name to itself; begin the command with `env`")
+    own = (*_OWN, *("--dependency", "-d") * bool(values.get("after") or values.get("after_any")))
+    for argument in extra(target, values):
+        # Slurm takes any start of a long option that is not ambiguous.
+        flag = argument.partition("=")[0] if argument.startswith("--") else argument[:2]
+        if any(option.startswith(flag) for option in own):
+            raise cannot(
+                f"--slurm-arg={argument}", "gpuctl sets that itself; see -o, --array, --after, --chdir, --name"
+            )
 
 
 def flags(target: Target, values: options.Values, argv: list[str], model: str | None) -> list[str]:
@@ -128,7 +143,7 @@ def _around_task(text: str, task: str, write: Callable[[str], str]) -> str:
 
 def _function(target: Target, values: options.Values, folder: str, sweep: bool) -> str:
     lines = ["gpud_job() {", '    local gpud_command=("$@")', "    set --", f"    cd -- {quote(folder)} || exit 125"]
-    lines += [f"    eval {quote(target.preamble)} || exit 125"] * bool(target.preamble)
+    lines += [f"    eval {quote(target.preamble)} || exit 125", "    set +eu"] * bool(target.preamble)
     for name, value in values["env"] or ():
         lines.append(f"    export {name.decode()}={quote(os.fsdecode(value))} || exit 125")
     lines += [_VARIABLES, *[_OF_SWEEP] * sweep, *[_OF_NODES] * bool(values["nodes"])]
@@ -166,7 +181,8 @@ def batch(
         cpus = f" --cpus-per-task={values['cpus']}" if values["cpus"] else ""
         start = f"srun --kill-on-bad-exit=1 --export=ALL{cpus} {_AS_STEP}"
     head = "\n".join(["#!/bin/bash", *map(_directive, flags)])
-    end = _WITH_RECEIPT.format(folder=quote(receipts), start=start)
+    id = "${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if sweep else "$SLURM_JOB_ID"
+    end = _WITH_RECEIPT.format(folder=quote(receipts), start=start, id=id)
     return "\n\n".join([head, _function(target, values, folder, sweep), command, end])
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from gpuctl import client
 from gpuctl.remote import ssh
 from gpuctl.remote.targets import Target
+from gpuctl.runner import command
+from gpuctl.runner.variables import without_job
 from gpuctl.units import readable
 from gpuctl.wire import Refusal
 
@@ -42,6 +44,17 @@ def one_line(said: str) -> str:
     return "; ".join(line.strip() for line in said.splitlines() if line.strip())[:2000]
 
 
+def environment() -> dict[bytes, bytes]:
+    """The caller's, less what describes an outer job, which sbatch would hand on to the new one."""
+    outer = without_job(command.original_environment())
+    stale = (b"GPUD_NODE", b"PET_NNODES", b"PET_NODE_RANK", b"PET_MASTER_ADDR", b"MASTER_ADDR") * (
+        b"GPUD_NODES" in outer
+    )
+    stale += (b"SLURM_",) * (b"SLURM_JOB_ID" in outer)
+    kept = (b"SLURM_CONF", b"SLURM_JWT")
+    return {name: value for name, value in outer.items() if name.startswith(kept) or not name.startswith(stale)}
+
+
 @dataclass(frozen=True)
 class Result:
     status: int
@@ -54,7 +67,9 @@ class Shell:
         self.target, self._mark = target, os.urandom(16).hex().encode()
         opening = _OPENING.encode().replace(b"MARK", self._mark)
         # A login shell has the site's PATH and `module`. Here, the caller's environment has them already.
-        self.session = ssh.Session(target, "bash -l -s" if target.host else "bash -s", opening, self._mark)
+        self.session = ssh.Session(
+            target, "bash -l -s" if target.host else "bash -s", opening, self._mark, environment()
+        )
         facts = self.session.until(self._mark, time.monotonic() + target.timeout)
         uid, self.user, now, self.home, state, config, _ = map(os.fsdecode, facts.split(b"\0"))
         if not (name := re.search(r"^ClusterName\s*= (\S+)", config, re.MULTILINE)):

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import select
 import signal
 import subprocess
 import zlib
@@ -13,7 +14,7 @@ from gpuctl import asking, client, options, submitting, terminal
 from gpuctl.remote import hosts, placing, reach, running, ssh
 from gpuctl.remote.slurm import records, script, shapes
 from gpuctl.remote.slurm.cluster import Cluster
-from gpuctl.remote.slurm.shell import Shell, join, one_line, quote
+from gpuctl.remote.slurm.shell import Shell, environment, join, one_line, quote
 from gpuctl.runner import command, front
 from gpuctl.units import readable, shortened
 from gpuctl.wire import TIME_LIMIT_STATUS, Refusal
@@ -22,6 +23,7 @@ KEEP_DAYS = 90
 # Whoever makes the job's folder calls sbatch. A request that is repeated after a lost connection gets the answer.
 _SUBMIT = """trap '' HUP PIPE
 cd -- {folder} && (umask 077; mkdir -p -- {receipts} {logs}) && mkdir -p -- {output} || exit
+[ -w {output} ] || [ -w {log} ] || {{ echo "you may not write its log in" {output} >&2; exit 1; }}
 own={receipts}/{key}
 if mkdir -m 700 -- "$own" 2>/dev/null; then
     printf %s {note} >"$own/note" || exit
@@ -36,7 +38,7 @@ cat "$own/id"; cat "$own/said" >&2
 [ -s "$own/status" ] || exit 75
 [ -s "$own/id" ]"""
 # A job that runs is signalled through Slurm. Before that, srun is ended, or kept from starting.
-_SIGNAL = """id=$(squeue -h -u "$UID" -t R -o '%A %k' | sed -n 's/ {tag}$//p')
+_SIGNAL = """id=$(squeue -ah -u "$UID" -t R -o '%A %k' | sed -n 's/ {tag}$//p')
 if [ -n "$id" ]; then scancel {how} "$id"; elif {ends}; then
     rm -f -- {file}; pid=$(cat {file}.pid) && grep -qF {tag} /proc/"$pid"/cmdline && kill "$pid"
 fi"""
@@ -81,11 +83,11 @@ def _dependency(cluster: Cluster, values: options.Values) -> list[str]:
 
 
 def submit(cluster: Cluster, values: options.Values, words: list[str]) -> None:
-    script.check("submit", values)
+    script.check(cluster.target, "submit", values)
     argv = list(map(os.fsencode, words))
     lines, spans = submitting.tasks(values, argv, command.original_environment())
-    tasks = placing.ranges(spans or [])
-    array = placing.array_text(tasks, (values["array"] or (None, None))[1])
+    _, limit = values["array"] or (None, None)
+    array = placing.array_text(tasks := placing.ranges(spans or [], limit), limit)
     shell, target, key = cluster.shell, cluster.target, asking.new_key()
     folder, logs = _folder(shell, values), f"{shell.state}/logs"
     if output := values["output"]:
@@ -107,7 +109,8 @@ def submit(cluster: Cluster, values: options.Values, words: list[str]) -> None:
     note["command"] = list(map(readable, shortened(argv or [b"--file", os.fsencode(values["file"])])))
     note |= {"user": shell.user, "demand": shapes.demand(values)}
     note |= {name: [where["job"] for where in submitting.before(values, name)] for name in ("after", "after_any")}
-    parts = {"folder": folder, "receipts": shell.receipts, "logs": logs, "output": os.path.dirname(output or "") or "."}
+    parts = {"folder": folder, "receipts": shell.receipts, "logs": logs, "log": output or logs}
+    parts["output"] = os.path.dirname(output) if output else logs
     parts |= {"note": json.dumps(note), "script": text}
     # The options are on the command line too, or a variable such as SBATCH_PARTITION would overrule them.
     request = _SUBMIT.format(key=key, days=KEEP_DAYS, flags=join(flags), **{k: quote(v) for k, v in parts.items()})
@@ -134,7 +137,10 @@ def _sbatch(cluster: Cluster, request: str) -> int:
 
 
 def run(cluster: Cluster, verb: str, values: options.Values, words: list[str]) -> NoReturn:
-    script.check(verb, values)
+    script.check(cluster.target, verb, values)
+    if "SLURM_JOB_ID" in os.environ and not cluster.target.host:
+        why = f"cannot ask for GPUs inside Slurm's job {os.environ['SLURM_JOB_ID']}: it could wait for itself"
+        raise Refusal(why, "use `srun CMD` for this job's GPUs, or `gpuctl submit` for a new job")
     shell, target, tag = cluster.shell, cluster.target, f"gpud-{asking.new_key()}"
     tty = running.on_terminal() and (values["nodes"] or 1) == 1
     flags = [*script.flags(target, values, words or ["shell"], _model(shell, values)), *["--pty"] * tty]
@@ -168,15 +174,26 @@ def run(cluster: Cluster, verb: str, values: options.Values, words: list[str]) -
 
 def _supervise(argv: list[str], tty: bool, pass_on: Callable[[int], object]) -> tuple[int, list[int]]:
     """Its status, and the signals that were passed on."""
-    wanted = {signal.SIGCHLD, *(number for number in running.PASSED_ON if signal.getsignal(number) != signal.SIG_IGN)}
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    child, sent = subprocess.Popen(argv, start_new_session=not tty), []
-    signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+    (wakeup, waker), poll, sent = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC), select.poll(), list[int]()
+    signal.set_wakeup_fd(waker)
+    for number in running.PASSED_ON:
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+    child = subprocess.Popen(argv, env=environment(), start_new_session=not tty)
+    poll.register(os.pidfd_open(child.pid), select.POLLIN)
+    poll.register(wakeup, select.POLLIN)
+    poll.register(1, 0)  # srun would discard the output, and run on, when its reader has left
     try:
         while child.poll() is None:
-            if (number := signal.sigwait(wanted)) != signal.SIGCHLD:
-                sent.append(int(number))
-                pass_on(number)
+            ready = dict(poll.poll())
+            numbers = list(os.read(wakeup, 64)) if wakeup in ready else []
+            if 1 in ready:
+                poll.unregister(1)
+                numbers += [signal.SIGPIPE] * bool(ready[1] & select.POLLERR and not tty)
+            for each in numbers:
+                sent.append(int(each))
+                pass_on(sent[-1])
     finally:
         child.kill()
     return child.returncode, sent
@@ -184,13 +201,18 @@ def _supervise(argv: list[str], tty: bool, pass_on: Callable[[int], object]) -> 
 
 def _verdict(shell: Shell, tag: str, status: int, sent: list[int], probe: str | None) -> int:
     """srun's own failures and the command's share their numbers. Slurm's record tells them apart."""
+    try:
+        found = [r for r in records.queue(shell, "--all", "--states=all", f"--user={shell.uid}") if r.comment == tag]
+    except client.Away:
+        if status:
+            raise
+        return 0  # ssh and srun both saw it through
+    if found and (found[0].state == "timeout" or "TimeLimit" in (found[0].reason or "")):
+        return TIME_LIMIT_STATUS
     if not status:
         return 0
-    found = [r for r in records.queue(shell, "--states=all", f"--user={shell.uid}") if r.comment == tag]
     if status - 128 in sent or (sent and not (found and found[0].nodes)):
         return -(status - 128 if status - 128 in sent else sent[-1])
     if not (found and found[0].nodes):
         return 75 if probe and not shell.run(probe).status else 125
-    if found[0].state == "timeout" or "TimeLimit" in (found[0].reason or ""):
-        return TIME_LIMIT_STATUS
     return status
