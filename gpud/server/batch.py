@@ -84,7 +84,7 @@ async def fit(call: Call, request: requests.Fit) -> Message:
 
 async def _fit(call: Call, spec: Spec, patience: float) -> fitting.Fit:
     spec = await intake.with_rights(call, spec)
-    await call.parts.granter.fresh(patience)
+    await call.after(call.parts.granter.fresh(patience))
     table, now = call.parts.table, procfs.now()
     return fitting.fit(table, admission.admit(table, spec, [], now).spec, now)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from gpuctl import wire
 from gpuctl.wire import Refusal
+from gpud.server.allowance import Allowance
 from gpud.server.peer import Peer
 
 log = logging.getLogger(__name__)
@@ -23,20 +24,22 @@ MAX_UNREAD_NOTICES = 1 << 16  # bytes, beyond what the kernel holds
 
 
 class Connection:
-    def __init__(self, sock: socket.socket, peer: Peer) -> None:
+    def __init__(self, sock: socket.socket, peer: Peer, allowance: Allowance) -> None:
         self._loop = asyncio.get_running_loop()
         self._socket = sock
         self._inbox, self._outbox = bytearray(), bytearray()
         self._drained = asyncio.Event()
         self._has_spoken = False
         self._open = True
-        self.peer = peer
+        self._in_hand = self._counted = 0  # bytes: of the request being answered, and as the allowance has them
+        self.peer, self.allowance = peer, allowance
 
     async def serve(self, answer: Callable[["Connection", Message], Awaitable[Message]]) -> None:
         """Answer requests in order, until the client leaves or breaks the framing."""
         try:
             while (request := await self._receive()) is not None:
                 try:
+                    await self.allowance.turn()
                     self._send({"ok": await answer(self, request)})
                 except Refusal as refusal:
                     self.refuse(refusal)
@@ -44,7 +47,9 @@ class Connection:
                     log.exception("cannot answer a request")
                     hint = "this is a fault in gpud; its log has the details"
                     self.refuse(Refusal(f"cannot answer: {type(error).__name__}", hint, "internal"))
-                # A client that does not read its replies is not read from. One that floods takes turns.
+                request, self._in_hand = None, 0
+                self._count()
+                # A client that does not read its replies is not read from.
                 await (self._drained.wait() if self._outbox else asyncio.sleep(0))
         except Refusal as refusal:
             self.refuse(refusal)
@@ -52,7 +57,7 @@ class Connection:
             pass
 
     async def _receive(self) -> Message | None:
-        stall = None
+        stall, arrived = None, len(self._inbox)
         try:
             while (request := wire.take(self._inbox, wire.MAX_REQUEST)) is None:
                 if stall is None and (self._inbox or not self._has_spoken):
@@ -60,11 +65,18 @@ class Connection:
                 if not (data := await self._loop.sock_recv(self._socket, 1 << 16)):
                     return None
                 self._inbox += data
+                arrived += len(data)
+                self._count()
+                self.allowance.check()
         finally:
             if stall:
                 stall.cancel()
-        self._has_spoken = True
+        self._has_spoken, self._in_hand = True, arrived - len(self._inbox)
         return request
+
+    def _count(self) -> None:
+        held = self._in_hand + len(self._inbox) + len(self._outbox)
+        self.allowance.buffered, self._counted = self.allowance.buffered + held - self._counted, held
 
     def _stalled(self) -> None:
         why = f"cannot read the frame: it was not complete within {STALL_SECONDS}s"
@@ -98,6 +110,7 @@ class Connection:
             pass
         except OSError:
             self._outbox.clear()  # what it sent before it left is still carried out
+        self._count()
 
     def _write_more(self) -> None:
         self._write()
@@ -120,3 +133,6 @@ class Connection:
     def close(self) -> None:
         self._hang_up()
         self._socket.close()
+        self._inbox.clear()
+        self._in_hand = 0
+        self._count()

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+from collections.abc import Awaitable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from gpuctl.wire import Refusal
@@ -54,6 +56,12 @@ class Call:
         """The calling process. Every verb that changes state has one."""
         assert self.connection.peer.process
         return self.connection.peer.process
+
+    async def after(self, wait: Awaitable[object]) -> None:
+        """Many requests may wake from one wait together. They then take turns again."""
+        with suppress(asyncio.TimeoutError):
+            await wait
+        await self.connection.allowance.turn()
 
     async def user(self) -> str:
         return await self.parts.accounts.name(self.uid)

@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import socket
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from functools import partial
@@ -24,6 +24,7 @@ from gpud.host.accounts import Accounts
 from gpud.host.systemd import Systemd
 from gpud.host.threads import in_thread
 from gpud.server import peer, verbs, views
+from gpud.server.allowance import Allowance
 from gpud.server.audience import Audience
 from gpud.server.connection import Connection
 from gpud.server.context import Parts
@@ -70,7 +71,7 @@ class Daemon:
         self._loop = asyncio.get_running_loop()
         self._stopped: asyncio.Future[None] = self._loop.create_future()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._connections: Counter[int] = Counter()
+        self._allowances: defaultdict[int, Allowance] = defaultdict(Allowance)
         self._sweep_due: asyncio.TimerHandle | None = None
         self._prober = Prober(options.simulate)
 
@@ -164,23 +165,24 @@ class Daemon:
     async def _serve(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         try:
-            connection = Connection(sock, peer.identify(sock.fileno()))
+            caller = peer.identify(sock.fileno())
         except OSError as error:
             log.error("cannot identify a caller: %s", error)
             sock.close()
             return
-        uid, most = connection.peer.uid, self.table.most_watched
-        self._connections[uid] += 1
+        uid, most = caller.uid, self.table.most_watched
+        connection = Connection(sock, caller, allowance := self._allowances[uid])
+        allowance.connections += 1
         try:
             if os.geteuid() != 0 and uid not in (0, os.geteuid()):
                 connection.refuse(Refusal("cannot use this daemon: it is private", "use `gpud try`", "denied"))
-            elif self._connections[uid] > most:
+            elif allowance.connections > most:
                 why = f"cannot accept a connection: you have {most} open already"
                 connection.refuse(Refusal(why, "wait until some of your jobs have ended", "limit"))
             else:
                 await connection.serve(partial(verbs.answer, self._parts))
         finally:
-            self._connections[uid] -= 1
+            allowance.connections -= 1
             connection.close()
 
     def _on_record(self, record: Record) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import chain, islice
 
 from gpud.core.line import Line
@@ -13,7 +12,7 @@ from gpud.server import requests, views
 from gpud.server.connection import Message
 from gpud.server.context import Call
 
-PAGE = 1000
+PAGE, PAGE_BYTES = 1000, 2 << 20
 LS_PATIENCE = 0.25  # for a fresh reading, before the last one has to do
 LONG_POLL = 20.0
 
@@ -22,11 +21,20 @@ def _page(limit: int | None) -> int:
     return PAGE if limit is None else max(0, min(limit, PAGE))
 
 
+def _within_size(jobs: Iterable[Job]) -> list[Job]:
+    page, room = [], PAGE_BYTES
+    for job in jobs:
+        page.append(job)
+        if (room := room - sum(map(len, job.spec.command)) - 16 * len(job.spec.command)) < 0:
+            break
+    return page
+
+
 async def ls(call: Call, request: requests.Ls) -> Message:
     """The first page has every running job. `after` or `line`, and `limit`, page through those that wait."""
     table = call.parts.table
     if request.fresh and not request.after:
-        await call.parts.granter.fresh(LS_PATIENCE)
+        await call.after(call.parts.granter.fresh(LS_PATIENCE))
     live = (job for job in table.state.jobs.values() if job.live and (not request.mine or job.spec.uid == call.uid))
     chosen, queue = [], []
     for job in live:
@@ -40,7 +48,7 @@ async def ls(call: Call, request: requests.Ls) -> Message:
         by_id = {job.id: job for job in queue}
         ahead = (by_id.pop(job.parent or job.id, None) for job in Line(table, Plan(table, procfs.now())))
         ordered = chain(filter(None, ahead), by_id.values())
-    page = list(islice(ordered, skip, skip + _page(request.limit)))
+    page = _within_size(islice(ordered, skip, skip + _page(request.limit)))
     chosen = sorted(chosen + page, key=lambda job: job.id)
     return {
         "now": procfs.now().wall,
@@ -60,8 +68,7 @@ async def show(call: Call, request: requests.Show) -> Message:
     ledger, loop = call.parts.ledger, asyncio.get_running_loop()
     deadline = loop.time() + min(request.wait, LONG_POLL)
     while (job := ledger.job(request.job, request.task)).live and (left := deadline - loop.time()) > 0:
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(call.parts.changed.wait(), left)
+        await call.after(asyncio.wait_for(call.parts.changed.wait(), left))
     (view,) = views.jobs(ledger.table, [job], call.uid)
     if request.events:
         found = [] if job.id == job.parent else ledger.events(EventFilter(job=job.id), 0, PAGE, newest=True)
@@ -80,8 +87,7 @@ async def events(call: Call, request: requests.Events) -> Message:
     """With `wait`, an answer that would be empty is held back until something happens."""
     ledger, state = call.parts.ledger, call.parts.table.state
     if request.wait and request.after + 1 >= state.next_event:
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(call.parts.changed.wait(), LONG_POLL)
+        await call.after(asyncio.wait_for(call.parts.changed.wait(), LONG_POLL))
     wanted = EventFilter(request.job, request.user, request.since)
     found = ledger.events(wanted, max(0, request.after), _page(request.tail), newest=request.tail is not None)
     more = request.tail is None and len(found) == PAGE

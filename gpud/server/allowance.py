@@ -1,0 +1,26 @@
+"""One user's share of the daemon, however many connections they have."""
+
+import asyncio
+
+from gpuctl.units import MIB, format_size
+from gpuctl.wire import Refusal
+
+MAX_BUFFERED = 256 * MIB
+
+
+class Allowance:
+    def __init__(self) -> None:
+        self.connections = 0
+        self.buffered = 0  # bytes of requests not yet answered, and of replies not yet read
+        self._turn = asyncio.Lock()
+
+    def check(self) -> None:
+        if self.buffered > MAX_BUFFERED:
+            why = f"cannot take the request: over {format_size(MAX_BUFFERED)} of yours is under way already"
+            raise Refusal(why, "send fewer at a time, and read the replies", "limit")
+
+    async def turn(self) -> None:
+        """One piece of work for each round of the loop, so that a flood delays only its sender."""
+        await self._turn.acquire()
+        asyncio.get_running_loop().call_soon(self._turn.release)
+        self.check()
