@@ -1,0 +1,100 @@
+"""Keeps what this release writes and says, for every later one to be tested on: `python -m tests.releases.record`.
+
+It needs root. A release's folder is never changed once it has been published.
+"""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from gpuctl import __version__
+from tests.support.harness import GPUCTL, Gpud, finish, until
+
+PLAIN = ("--chdir", "/", "-o", "/dev/null")
+SNAPSHOTTING = "import sys; from gpud import cli; from gpud.store import store; store.SNAPSHOT_AFTER = 1\n"
+RECORDING = """
+import msgpack, sys
+from gpud import cli
+from gpud.server import connection, verbs
+out, answer, send, numbers = open("wire.msgpack", "wb", buffering=0), verbs.answer, connection.Connection._send, {}
+def note(link, way, message):
+    out.write(msgpack.packb([numbers.setdefault(link, len(numbers)), way, message]))
+async def answering(parts, link, message):
+    note(link, "in", message)
+    return await answer(parts, link, message)
+def sending(link, message):
+    note(link, "out", message)
+    send(link, message)
+verbs.answer, connection.Connection._send = answering, sending
+"""
+SERVE = "del sys.argv[1]; cli.main()"
+
+
+def state(gpud, kept):
+    """Some of it is in the history, some in the snapshot and some in the journal. The power is cut at the end."""
+    gpud.new_boot_id()
+    gpud.prefix += [sys.executable, "-c", SNAPSHOTTING + SERVE]
+    gpud.start(4)
+    gpud.ok("wait", gpud.submit(*PLAIN, "--name", "fine", "true"))
+    gpud.ctl("wait", gpud.submit(*PLAIN, "--array", "0-2", "sh", "-c", "exit {task}"))
+    gpud.ctl("run", "--chdir", "/", "--time", "0.1s", "sleep", "9")
+    gpud.ok("drain", "3", "--reason", "a fan")
+    second_time = "[ $GPUD_ATTEMPT = 1 ] && exec sleep 999; exit $CODE"
+    first = gpud.submit(*PLAIN, "-n", "2", "--time", "1h", "--env", "CODE=7", "sh", "-c", second_time)
+    gpud.await_state(first, "running")
+    gpud.submit(*PLAIN, "--after-any", first, "--array", "1-3%1", "--retries", "1", "true")
+    until(lambda: b"retries" in (gpud.state / "snapshot").read_bytes(), "a snapshot")
+    gpud.stop()
+    del gpud.prefix[-3:]
+    gpud.start()
+    gpud.hold("--chdir", "/", "--share", "--gpu-mem", "1G")
+    gpud.ok("update", gpud.submit(*PLAIN, "-n", "2", "--priority", "1", "true"), "--hold")
+    gpud.submit(*PLAIN, "--after", first, "true")
+    gpud.submit(*PLAIN, "--after-any", first, "--env", "CODE=9", "--file", "-", input="exit $CODE\n")
+    jobs = [job for id in range(1, 100) if (job := gpud.job(id))]
+    gpud.power_cut()
+    shutil.copytree(gpud.state, kept / "state")
+    lines = (json.dumps({key: job[key] for key in job if key not in ("access", "host")}) for job in jobs)
+    (kept / "jobs.jsonl").write_text("\n".join(lines) + "\n")
+
+
+def wire(gpud, kept):
+    gpud.prefix = [sys.executable, "-c", RECORDING + SERVE]
+    gpud.start(2)
+    held = gpud.hold("--chdir", "/", "-n", "2", "--time", "1h", "--name", "first")
+    gpud.ctl("run", "--chdir", "/", "--max-wait", "0", "true")
+    gpud.ok("submit", *PLAIN, "--array", "0-9%2", "--notify", "fail", "true")
+    for words in ("update 3 --hold", "ls", "ls --json", "show 3.1", "exec 3", "cancel 3.9", "events", "metrics"):
+        gpud.ctl(*words.split())
+    gpud.ctl("submit", *PLAIN, "--all-or-nothing", "true")
+    finish(held, 3)
+    gpud.run(["sh"], input=f"cd /; G=$({GPUCTL} request) && {GPUCTL} release $G")
+    for words in ("history", "report", "retry 1", "adopt 1", "drain 1", "cancel --mine --name none"):
+        gpud.ctl(*words.split())
+    gpud.call("cancel_mine", jobs=[1])
+    gpud.call("trends", since=0)
+    gpud.call("fit", demand={"gpus": 1})
+    gpud.call("confirm", job=1, key="another's")
+    gpud.ok("wait", gpud.submit(*PLAIN, "true"))
+    shutil.copy(gpud.folder / "wire.msgpack", kept)
+
+    ssh = gpud.folder / "ssh"
+    ssh.write_text(f'#!/bin/sh\n[ "$1" = -G ] || tee -a {kept}/agent.bin | {GPUCTL} agent\n')
+    ssh.chmod(0o755)
+    for words in (("submit", *PLAIN, "--array", "0-1", "--env", "A=b", "true"), ("ls",)):
+        gpud.ok(words[0], "--on", "there", *words[1:], env=gpud.env | {"PATH": f"{gpud.folder}:/usr/bin:/bin"})
+
+
+if __name__ == "__main__":
+    (kept := Path(__file__).resolve().with_name(__version__)).mkdir()
+    for part in (state, wire):
+        with tempfile.TemporaryDirectory(prefix="gpud-") as folder:
+            daemon = Gpud(Path(folder))
+            # Environments are stored, and nothing of this machine's belongs in them.
+            daemon.env = {"GPUD_SOCKET": str(daemon.socket), "PATH": "/usr/bin:/bin", "XDG_RUNTIME_DIR": folder}
+            try:
+                part(daemon, kept)
+            finally:
+                daemon.close()
