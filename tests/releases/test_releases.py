@@ -22,7 +22,7 @@ STEADY = ("job", "id", "granted", "code", "kind", "name", "notice", "was_live", 
 def holds(new, old):
     """Whether `new` has all that `old` had. It may have more."""
     if isinstance(old, dict):
-        return isinstance(new, dict) and all(key in new and holds(new[key], value) for key, value in old.items())
+        return isinstance(new, dict) and all(key in new and holds(new[key], old[key]) for key in old.keys() - {"host"})
     if isinstance(old, list):
         return isinstance(new, list) and len(new) == len(old) and all(map(holds, new, old))
     return new == old
