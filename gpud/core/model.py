@@ -1,9 +1,10 @@
 """The nouns: GPUs, what is read from them, and jobs.
 
-These classes are also the stored format. A new field needs a default, so that older state still loads.
+These classes are also the stored format. A new field needs a default, which never changes, so that older state loads.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Literal
 
 Kind = Literal["run", "shell", "request", "adopt", "submit"]
@@ -11,6 +12,11 @@ Occasion = Literal["start", "end", "fail"]
 Channel = Literal["mail", "webhook"]
 Outcome = Literal["done", "failed", "cancelled", "timeout", "lost"]
 JobState = Literal["queued", "running", "ending"] | Outcome
+
+
+@lru_cache(maxsize=256)
+def _shared(value: object) -> object:
+    return value
 
 
 @dataclass(frozen=True, slots=True)
@@ -180,6 +186,12 @@ class Spec:
     stored: int = 0  # their size, and its command's
     groups: tuple[str, ...] = ()  # those of its owner's that had limits of their own
     site_priority: int = 0  # a --priority that an admin gave
+
+    def __post_init__(self) -> None:
+        """The jobs of a long queue are mostly alike, so they share what is equal."""
+        small = not (self.batch and (self.batch.sweep or self.batch.after or self.batch.after_any))
+        for name in ("kind", "user", "demand", "cwd", *("batch",) * small):
+            object.__setattr__(self, name, _shared(getattr(self, name)))
 
     @property
     def is_contained(self) -> bool:

@@ -45,7 +45,8 @@ class Granter:
     def _read_ahead(self, records: list[Record]) -> None:
         """These records will call for a reading. The probe can take it while the disk syncs them."""
         state = self._table.state
-        wanted = any(isinstance(r, Queued) or (isinstance(r, Ended | Requeued) and state.queue) for r in records)
+        awaited = any(isinstance(record, Queued) and record.spec.client for record in records)
+        wanted = awaited or (state.queue and any(isinstance(record, Ended | Requeued) for record in records))
         if wanted and self._begun is None and self._early is None and self._prober.begin():
             self._early = state.next_event
             self.wake()
@@ -93,9 +94,15 @@ class Granter:
         schedule.arrive(self._table, job, procfs.now())
         if job.id in self._table.offers:
             self._offer(job)
-        else:
+        elif not (job.spec.batch and self._is_behind(job)):
             self.wake()
             self._audience.explain_soon()
+
+    def _is_behind(self, job: Job) -> bool:
+        """Whether one just like it waits ahead of it, so that no reading could start it."""
+        table = self._table
+        lane, depth = table.state.queue.find(job) if job.id in table.state.queue else ([], 0)
+        return depth > 0 and lane[depth - 1].id not in table.offers and lane[depth - 1].id not in table.absent
 
     def _offer(self, job: Job) -> None:
         if not job.spec.batch:
