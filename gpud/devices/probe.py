@@ -40,6 +40,8 @@ def _with_identities(sample: Sample) -> Sample:
 def main(simulate: str | None = None) -> None:
     # A probe that hangs in the driver would not notice that the daemon has gone.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+    with suppress(OSError):  # or, on waking, it would take the processor from a daemon that is about to sync
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if simulate is None:
         from gpud.devices.nvml import Nvml
 

@@ -56,7 +56,9 @@ def _confinement(pid: int) -> str | None:
         return "a reduced capability set"
     for link, words in _CONFINEMENTS.items():
         theirs = os.stat(f"/proc/{pid}/{link}")
-        free = (f"/proc/{process.pid}/{link}" for process in procfs.lineage(os.getpid()))
+        if os.path.samestat(theirs, os.stat(f"/proc/self/{link}")):
+            continue
+        free = (f"/proc/{process.pid}/{link}" for process in procfs.lineage(os.getppid()))
         if not any(os.path.exists(path) and os.path.samestat(theirs, os.stat(path)) for path in free):
             return words
     return None
