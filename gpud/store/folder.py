@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import os
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 from gpuctl.wire import Refusal
@@ -21,6 +22,12 @@ class Folder:
         if not self.path.is_dir():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.mkdir(mode=0o700, exist_ok=True)
+            _sync(self.path.parent)
+
+    def sync(self) -> None:
+        """Put its names, and its own name, on disk. Whoever made them may not have come as far."""
+        _sync(self.path)
+        with suppress(PermissionError):  # gpud did not make it there
             _sync(self.path.parent)
 
     def lock(self) -> None:

@@ -51,6 +51,7 @@ class Store:
                 raise folder.damaged(folder.journal, "it is missing, though the other files are there")
             return state
 
+        self._sync_what_was_left()
         self._size = len(data)
         for item in recovery.read_journal(folder, data, after=self._seq):
             if isinstance(item, frames.Gap):
@@ -65,6 +66,18 @@ class Store:
         # A journal that was cut before the end of its first frame is begun anew.
         self._marker = frames.marker_of(data) if self._size > frames.HEADER_SIZE else None
         return state
+
+    def _sync_what_was_left(self) -> None:
+        """The last daemon may have died between a write and its sync, and this one will vouch for what it reads."""
+        try:
+            fd = os.open(self.folder.journal, os.O_RDONLY)
+            try:
+                os.fdatasync(fd)
+            finally:
+                os.close(fd)
+            self.folder.sync()
+        except OSError as error:
+            log.error("cannot sync %s: %s", self.folder.path, error.strerror)  # jobs can still be ended
 
     def _set_tail_aside(self, data: bytes, tail: frames.Gap) -> None:
         self._size, self._frayed = tail.offset, True

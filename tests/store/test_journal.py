@@ -161,6 +161,24 @@ def test_a_crash_within_a_snapshot_loses_and_doubles_nothing(state, monkeypatch,
     store.close()
 
 
+@pytest.fixture
+def synced(monkeypatch):
+    """The paths that are synced."""
+    paths = []
+    for call in ("fsync", "fdatasync"):
+        monkeypatch.setattr(os, call, lambda fd: paths.append(Path(os.readlink(f"/proc/self/fd/{fd}"))))
+    return paths
+
+
+def test_a_new_daemon_syncs_what_the_last_one_may_not_have(state, synced):
+    store = Store(state)
+    write(store, some_history())
+    store.close()
+    synced.clear()
+    load(state)
+    assert {state / "journal", state, state.parent} <= set(synced)
+
+
 @pytest.mark.parametrize(("file", "harm"), [("snapshot", "remove"), ("snapshot", "cut"), ("journal", "remove")])
 def test_a_lost_file_never_means_a_silent_empty_start(state, file, harm):
     store = Store(state)
