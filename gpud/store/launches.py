@@ -17,13 +17,18 @@ class Launches:
     def __init__(self, state: Folder) -> None:
         self._folder = Folder(state.path / "launches")
         self._lock = threading.Lock()
+        self._synced = False  # whether the last `put` was this daemon's, and ran to its end
 
     def put(self, data: bytes) -> str:
         name = hashlib.sha256(data).hexdigest()
         with self._lock:
+            synced, self._synced = self._synced, False
             if self.get(name) is None:
                 self._folder.create()
                 self._folder.replace(self._folder.path / name, data)
+            if not synced:
+                self._folder.sync()
+            self._synced = True
             self.touch(name)
         return name
 

@@ -12,6 +12,7 @@ from gpud.core.model import EventFilter
 from gpud.core.records import Noted
 from gpud.store import frames, repair
 from gpud.store.folder import Folder
+from gpud.store.launches import Launches
 from gpud.store.store import Store
 from tests.support.story import Machine
 
@@ -177,6 +178,15 @@ def test_a_new_daemon_syncs_what_the_last_one_may_not_have(state, synced):
     synced.clear()
     load(state)
     assert {state / "journal", state, state.parent} <= set(synced)
+
+
+def test_an_environment_that_is_there_already_may_not_be_on_disk_yet(state, synced):
+    Launches(Folder(state)).put(b"environment")
+    synced.clear()
+    launches = Launches(Folder(state))
+    for _ in range(3):
+        launches.put(b"environment")
+    assert synced == [state / "launches", state]
 
 
 @pytest.mark.parametrize(("file", "harm"), [("snapshot", "remove"), ("snapshot", "cut"), ("journal", "remove")])
