@@ -98,7 +98,7 @@ def cancel(table: Table, job: Job, reason: str, now: Now, *, force: bool = False
         ends = [record for task in running for record in cancel(table, task, reason, now, force=force)]
         return cancel_waiting(table, job, reason, now) + ends
     if (
-        job.reason == RESTARTED
+        (job.spec.batch and job.outcome == "lost")
         or (job.reason or "").startswith(_PREEMPTED)
         or (job.outcome == "failed" and _has_retries(table, job))
     ):

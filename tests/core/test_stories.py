@@ -137,3 +137,13 @@ def test_a_provisional_job_that_is_never_confirmed_gives_its_gpu_back():
         machine.passes(time)
         machine.commit(endings.give_up(machine.table, waiter.id, machine.now))
         assert machine.reads() == started
+
+
+def test_a_job_cancelled_after_its_keeper_died_stays_cancelled_through_a_reboot():
+    machine = Machine(gpus=1)
+    job = machine.ask(kind="submit", batch=Batch(b"/log"))
+    machine.reads()
+    machine.commit(endings.holders_gone(machine.table, job, machine.now))
+    machine.cancel(job)
+    machine.commit(endings.rebooted(machine.table, "another boot", machine.now))
+    assert job.state == "cancelled"
