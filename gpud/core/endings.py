@@ -33,14 +33,18 @@ def _ended(table: Table, job: Job, outcome: Outcome, reason: str, now: Now) -> l
         outcome, reason = job.outcome, job.reason
     retry = outcome == "failed" and _has_retries(table, job)
     restart = reason == RESTARTED and job.spec.batch and job.spec.batch.restart and table.policy.restart_after_reboot
-    if job.lease and (retry or restart or (job.spec.batch and reason.startswith(_PREEMPTED))):
+    again = retry or restart or (job.spec.batch and reason.startswith(_PREEMPTED))
+    if job.lease and again and not _is_called_off(table, job):
         return [Requeued(now.wall, job.id, reason, retry, table.usage_of(job))]
     return [Ended(now.wall, job.id, outcome, reason, table.usage_of(job))]
 
 
+def _is_called_off(table: Table, job: Job) -> bool:
+    return job.parent in table.state.tasks and table.state.jobs[job.parent].outcome is not None
+
+
 def _has_retries(table: Table, job: Job) -> bool:
-    called_off = job.parent in table.state.tasks and table.state.jobs[job.parent].outcome
-    return job.spec.batch is not None and job.retried < job.spec.batch.retries and not called_off
+    return job.spec.batch is not None and job.retried < job.spec.batch.retries and not _is_called_off(table, job)
 
 
 def receipt(job: Job, status: int | None, then: Now) -> list[Record]:

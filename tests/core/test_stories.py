@@ -2,8 +2,8 @@ import pytest
 
 from gpuctl.units import GIB
 from gpud.core import endings
-from gpud.core.model import Batch
-from gpud.core.records import Started
+from gpud.core.model import Batch, Span, Sweep
+from gpud.core.records import Split, Started, Updated
 from gpud.core.state import IllegalRecord
 from tests.support.story import Machine
 
@@ -147,3 +147,14 @@ def test_a_job_cancelled_after_its_keeper_died_stays_cancelled_through_a_reboot(
     machine.cancel(job)
     machine.commit(endings.rebooted(machine.table, "another boot", machine.now))
     assert job.state == "cancelled"
+
+
+def test_a_task_of_a_sweep_that_was_called_off_is_not_queued_again():
+    machine = Machine(gpus=1)
+    sweep = machine.ask(kind="submit", batch=Batch(b"/log", sweep=Sweep((Span(0, 9),))))
+    machine.commit([Split(0, 2, sweep.id, 0)])
+    ((task, _),) = machine.reads()
+    machine.commit([Updated(0, sweep.id, "alice", held=True)])
+    machine.commit(endings.cancel_waiting(machine.table, sweep, "cancelled", machine.now))
+    machine.commit(endings.rebooted(machine.table, "another boot", machine.now))
+    assert task.state == "lost"
