@@ -58,7 +58,8 @@ def read_snapshot(folder: Folder) -> tuple[int, Snapshot]:
                 raise folder.damaged(folder.snapshot, f"it is damaged at offset {item.offset}")
             if extra := next(items, None):
                 raise folder.damaged(folder.snapshot, f"it is damaged at offset {extra.offset}")
-            return item.seq, replace(plain.load(Snapshot, item.body), jobs=tuple(jobs))
+            rest = plain.load(Snapshot, item.body)
+            return item.seq, replace(rest, jobs=(*jobs, *rest.jobs))
     except plain.Mismatch as error:
         raise _too_new(folder.snapshot, str(error)) from None
     raise folder.damaged(folder.snapshot, f"it is damaged at offset {len(data)}")

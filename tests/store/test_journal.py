@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuctl.wire import Refusal
+from gpud.core import plain
 from gpud.core.model import EventFilter
 from gpud.core.records import Noted
 from gpud.store import frames, repair
@@ -203,6 +204,16 @@ def test_a_lost_file_never_means_a_silent_empty_start(state, file, harm):
     salvaged = load(state)
     assert salvaged.next_job >= 5
     assert len(salvaged.jobs) == (3 if file == "journal" else 0)
+
+
+def test_a_snapshot_in_one_frame_keeps_its_jobs(state):
+    store, marker = Store(state), frames.new_marker()
+    states = write(store, some_history())
+    store.take_snapshot()
+    store.close()
+    last = states[max(states)]
+    (state / "snapshot").write_bytes(frames.header(marker) + frames.frame(marker, len(states), plain.dump(last)))
+    assert load(state) == last
 
 
 def test_a_newer_format_is_neither_loaded_nor_repaired(state, monkeypatch):
