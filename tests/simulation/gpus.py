@@ -1,0 +1,108 @@
+"""What really is on each GPU, and a driver that reports it late, or not at all."""
+
+import asyncio
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from gpuctl.units import GIB
+from gpud.core.model import Gpu, Reading, Sample, Tenant
+from gpud.host import procfs
+
+FOOTPRINT = 2 * GIB
+
+
+@dataclass
+class Card:
+    gpu: Gpu
+    procs: list = field(default_factory=list)  # a dead one stays while the driver tears it down
+    residue: list = field(default_factory=list)  # the dead ones that are no longer listed, but still hold memory
+    residue_size: int = FOOTPRINT
+    xids: list = field(default_factory=list)
+    lost: bool = False
+
+
+class Gpus:
+    def __init__(self, agenda, rng, trace, count):
+        self._agenda, self._rng, self._trace = agenda, rng, trace
+        self.cards = [Card(Gpu(f"GPU-{n}", n, "H100", 80 * GIB, minor=n)) for n in range(count)]
+        self.hangs = False
+        self._vouching = 0
+
+    def enter(self, proc, indices):
+        self._trace.event("computes", f"{proc} on {indices}")
+        for index in indices:
+            self.cards[index].procs.append(proc)
+
+    def on_death(self, proc):
+        for card in self.cards:
+            if proc not in card.procs:
+                continue
+            luck, place = self._rng.random(), card.procs
+            if luck < 0.1 and proc.tenure and proc.tenure.has_memory_sign and not self._vouching:
+                card.procs.remove(proc)
+                (place := card.residue).append(proc)
+                self._trace.reached["memory outlasts its process"] += 1
+            self._agenda.after(self._rng.uniform(0, 5) if luck < 0.25 else 0, self._leave, place, proc)
+
+    def _leave(self, place, proc):
+        if proc in place:
+            place.remove(proc)
+
+    @contextmanager
+    def vouched_for(self):
+        """`drain --off` and `adopt` take a person's word for a GPU's memory. Here that word is true."""
+        for card in self.cards:
+            # A baseline may yet come from a reading that saw it. What is left in future must stand out from that.
+            card.residue_size += FOOTPRINT * bool(card.residue)
+            card.residue.clear()
+        self._vouching += 1
+        try:
+            yield
+        finally:
+            self._vouching -= 1
+
+    def reset(self):
+        self.cards = [Card(card.gpu) for card in self.cards]
+        self.hangs = False
+
+    def _sample(self, card):
+        if card.lost:
+            return Sample(card.gpu.index, None, fault="it has fallen off the bus")
+        tenants = tuple(
+            Tenant(p.pid, FOOTPRINT, uid=p.uid, lineage=procfs.lineage(p.pid), cgroup=p.cgroup)
+            if p.alive
+            else Tenant(p.pid, FOOTPRINT)
+            for p in card.procs
+        )
+        xids, card.xids = tuple(card.xids), []
+        used = FOOTPRINT * len(tenants) + card.residue_size * bool(card.residue)
+        return Sample(card.gpu.index, card.gpu, used, min(100, 20 * len(tenants)), tenants, xids=xids)
+
+    def sample(self):
+        self._trace.event("reading", [card.procs for card in self.cards])
+        return Reading(tuple(map(self._sample, self.cards)))
+
+
+class Prober:
+    is_closed = True
+
+    def __init__(self, world):
+        self._world, self._ahead = world, None
+
+    def let_go(self):
+        self._ahead = None
+
+    def begin(self):
+        """Take the next reading now."""
+        self._ahead = self._ahead or self._world.gpus.sample()
+        return True
+
+    async def read(self, timeout):
+        world, ahead, self._ahead = self._world, self._ahead, None
+        if world.gpus.hangs:
+            await asyncio.sleep(timeout)
+            world.trace.event("reading times out")
+            return Reading(problem="the NVIDIA driver hangs")
+        reading = ahead or world.gpus.sample()
+        await asyncio.sleep(world.rng.uniform(0, 4 if world.rng.random() < world.theme.slow_readings else 0.02))
+        return reading

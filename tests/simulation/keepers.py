@@ -1,0 +1,137 @@
+"""Commands, and the keepers that start them and report on them, as docs/protocol.md has it."""
+
+import math
+from contextlib import suppress
+
+from gpuctl.wire import TURNED_AWAY, Refusal
+from tests.simulation.sockets import Away, Link
+
+
+def sleep(world, seconds):
+    until = world.agenda.now + seconds
+    while (left := until - world.agenda.now) > 1e-9:
+        yield left
+
+
+def compute(world, proc, *, forks=True):
+    """A command, or one of its children. It may open its GPUs late, outlive its parent, and ignore SIGTERM."""
+    rng, tenure = world.rng, proc.tenure
+    proc.lingers = rng.choice((0, 0, 0, 1, 1000))
+    yield from sleep(world, rng.choice((0, 0, 0.3, 2)) * rng.random())
+    if tenure.lasts:
+        world.gpus.enter(proc, sorted(tenure.gpus))
+    if forks and tenure.is_contained and rng.random() < 0.3:
+        tenure.procs.append(child := world.kernel.spawn("worker", proc.uid, proc))
+        world.kernel.run(child, compute(world, child, forks=False))
+    yield from sleep(world, rng.choice((0.05, 2, 5, 15)) * rng.random())
+    if rng.random() < 0.25:
+        return 1
+    if proc.role == "command":
+        tenure.order.succeeded.add(proc.key)
+    return 0
+
+
+def open_gate(world, order, key, id, grant, command, minders):
+    command.key = key
+    command.tenure = world.witness.granted(order, key, id, grant, [command], (command, *minders))
+    world.kernel.run(command, compute(world, command))
+
+
+def keep(world, keeper, link, command, id, key, front=None, on_failure=lambda: None):
+    """Reports at each change and each new connection, until the job has ended and that is on disk."""
+    facts, heard, finished = {}, None, False
+    while not (finished and not keeper.children):
+        if not command.alive:
+            facts |= {"exit_code" if command.status >= 0 else "signal": abs(command.status)}
+            facts |= {"empty": not keeper.children}
+        elif front and not front.alive:
+            facts |= {"abandoned": True}
+        try:
+            if finished or (heard == facts and not link.notice()):
+                yield math.inf
+                continue
+            standing = yield from link.call("report", job=id, key=key, **facts)
+        except Away:
+            standing = None
+        except Refusal as refusal:
+            standing, finished = None, refusal.code == "unknown"
+        if standing and standing["kept"]:
+            heard, finished = dict(facts), standing["state"] not in ("running", "ending")
+            world.witness.standing(standing)
+            if standing["state"] == "done":
+                world.witness.finished(key)
+        elif not finished:
+            heard = None
+            on_failure()
+            yield world.rng.uniform(0.02, 1)
+
+
+class Nursery:
+    def __init__(self, world):
+        self._world = world
+
+    def rest(self):
+        pass
+
+    async def start(self, brief, receipt, patience):
+        loop, disk, receipts = self._world.host.loop, self._world.disk, []
+        await loop.in_thread(lambda: None)
+        with suppress(OSError):
+            receipts.append(disk.behind(receipt()))
+        return await Deputy(self._world, brief, receipts).said
+
+
+class Deputy:
+    """The keeper of a submitted job."""
+
+    def __init__(self, world, brief, receipts):
+        self._world, self._brief, self._receipts, self._daemon = world, brief, receipts, world.host.daemon
+        self._proc = world.kernel.spawn("keeper", brief["identity"]["uid"])
+        self._command = None  # once it has begun
+        self.asked = False
+        self.said = world.host.loop.create_future()
+        self.order = world.witness.orders[brief["key"].partition(".")[0]]
+        world.deputies[self._proc] = self
+        world.kernel.run(self._proc, self._program())
+
+    def close_stderr(self, last_word=""):
+        if not self.said.done():
+            self.said.set_result(last_word)
+
+    def _program(self):
+        world, keeper, (id, key) = self._world, self._proc, (self._brief["job"], self._brief["key"])
+        yield from sleep(world, world.rng.choice((0.03, 0.03, 2)) * world.rng.random())
+        link, command = Link(world, keeper), world.kernel.spawn("command", keeper.uid, keeper)
+        world.kernel.run(command, at_gate(command, keeper))
+        grant = None
+        if world.host.daemon is self._daemon or (world.host.daemon and world.rng.random() < 0.5):
+            self.asked = True
+            grant = yield from link.insist(
+                "begin", job=id, key=key, attempt=self._brief["attempt"], command=command.pid
+            )
+        if not (grant and grant["granted"]):
+            self.order.may_not_run |= not command.alive
+            world.trace.reached["keeper turned away"] += 1
+            self.close_stderr(TURNED_AWAY if command.alive else "its command was killed")
+            return
+        self._command = command
+        self.close_stderr()
+        open_gate(world, self.order, key, id, grant, command, (keeper,))
+        yield from keep(world, keeper, link, command, id, key, on_failure=self.leave_receipt)
+
+    def leave_receipt(self, *, shutdown=False):
+        if not self._command or (self._command.alive and not shutdown):
+            return
+        for path, file in self._receipts:
+            file.change(0, b"shutdown" if self._command.alive else b"%-8d" % self._command.status)
+            file.mtime = self._world.kernel.now().wall
+            file.sync()
+            self._world.disk.keep_name(path)
+            self._world.disk.keep_name(path.parent)
+            self._world.trace.reached["receipt"] += 1
+
+
+def at_gate(command, keeper):
+    while keeper.alive:
+        yield math.inf
+    return 125

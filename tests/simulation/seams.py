@@ -1,0 +1,142 @@
+"""Every place where the simulation stands in for something. All the rest of gpud is real."""
+
+import errno
+import logging
+import os
+import resource
+import signal
+import sqlite3
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from gpud.host import containment, deputy, identity, pidfd, procfs, threads
+from gpud.host.cgroup import Cgroup
+from gpud.host.lock import Lock
+from gpud.server import daemon, enforcer, peer
+from gpud.store import frames, store
+from tests.simulation import gpus, keepers
+
+SNAPSHOT_AFTER = 4000
+
+
+class Instead:
+    """A module with some functions replaced. Its others are out of reach: they would act on the real machine."""
+
+    def __init__(self, module, source=None, names="", **functions):
+        constants = {name: value for name, value in vars(module).items() if isinstance(value, int | type)}
+        vars(self).update(constants, **{name: getattr(source, name) for name in names.split()}, **functions)
+
+
+class Accounts:
+    def __init__(self, world):
+        self._world = world
+
+    async def name(self, uid):
+        if self._world.rng.random() < 0.1:
+            await self._world.host.loop.in_thread(lambda: None)
+        return f"user{uid}"
+
+    async def group_id(self, group):
+        return await self._world.host.loop.in_thread(lambda: None)
+
+
+class Containment:
+    base = Cgroup("/jobs")
+
+    def __init__(self, kernel):
+        self._kernel = kernel
+
+    def place(self, name, process, minors, needs=None):
+        group = self.base / name
+        while self._kernel.members(group.name):
+            group = Cgroup(group.name + "+")
+        self._kernel.cgroups.add(group.name)
+        if process:
+            group.add(process)
+        return containment.Placement(group)
+
+    def prime(self):
+        pass
+
+    def sweep(self):
+        self._kernel.cgroups &= {proc.cgroup for proc in self._kernel.procs.values()}
+        return set(self._kernel.cgroups)
+
+
+def _modules(package):
+    return [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
+
+
+def _disk(patch, world):
+    calls = "open close pwrite ftruncate posix_fallocate fsync fdatasync utime"
+    for module in _modules("gpud.store"):
+        patch.setattr(module, "os", Instead(os, world.disk, calls), raising=False)
+        patch.setattr(module, "open", world.disk.stream, raising=False)
+        patch.setattr(module, "sqlite3", Instead(sqlite3, world.disk, "connect"), raising=False)
+        if hasattr(module, "fcntl"):
+            patch.setattr(module, "fcntl", Instead(module.fcntl, flock=lambda *_: None))
+    patch.setattr(frames, "new_marker", lambda: world.rng.randbytes(8))
+    patch.setattr(store, "SNAPSHOT_AFTER", SNAPSHOT_AFTER)
+
+
+def _processes(patch, world):
+    kernel, real = world.kernel, threads.in_thread
+    for name in ("now", "boot_id", "read", "stat", "children", "everything"):
+        patch.setattr(procfs, name, getattr(kernel, name))
+    patch.setattr(pidfd, "os", Instead(os, kernel, "pidfd_open close"))
+    patch.setattr(pidfd, "signal", Instead(signal, kernel, "pidfd_send_signal"))
+    for module in _modules("gpud"):
+        if getattr(module, "in_thread", None) is real:
+            patch.setattr(module, "in_thread", lambda call: world.host.loop.in_thread(call))
+    patch.setattr(deputy, "Nursery", lambda _: keepers.Nursery(world))
+    patch.setattr(identity, "of", lambda _, uid, gid, groups: identity.Identity(uid, gid, groups, 0o22, (), 0, 0))
+    patch.setattr(peer, "identify", lambda end: end.identify())
+    patch.setattr(os, "geteuid", lambda: 0)
+    patch.setattr(resource, "setrlimit", lambda *_: None)
+    patch.setattr(resource, "getrlimit", lambda _: (1 << 16, 1 << 16))
+    patch.setattr(daemon, "Accounts", lambda: Accounts(world))
+    patch.setattr(daemon, "Prober", lambda _: gpus.Prober(world))
+
+
+def _cgroups(patch, kernel):
+    def add(group, process):
+        if not pidfd.alive(process):
+            raise ProcessLookupError(errno.ESRCH, "No such process")
+        if group.name not in kernel.cgroups:
+            raise FileNotFoundError(errno.ENOENT, "No such file or directory")
+        kernel.procs[process.pid].cgroup = group.name
+
+    def kill(group):
+        for proc in kernel.members(group.name):
+            kernel.signal(proc, signal.SIGKILL)
+
+    patch.setattr(Cgroup, "add", add)
+    patch.setattr(Cgroup, "kill", kill)
+    patch.setattr(Cgroup, "is_populated", lambda group: bool(kernel.members(group.name)))
+    patch.setattr(Cgroup, "members", lambda group: {proc.identity for proc in kernel.members(group.name)})
+    patch.setattr(containment, "obstacle", lambda: None)
+    patch.setattr(enforcer, "containment_for", lambda _: Containment(kernel))
+    patch.setattr(Lock, "lift", lambda _: False)
+
+
+class _Log(logging.Handler):
+    def __init__(self, witness):
+        super().__init__()
+        self._witness = witness
+
+    def emit(self, record):
+        if record.exc_info:
+            self._witness.require(False, "no fault", self.format(record))
+
+
+@contextmanager
+def standing_in(world):
+    with pytest.MonkeyPatch.context() as patch:
+        _disk(patch, world)
+        _processes(patch, world)
+        _cgroups(patch, world.kernel)
+        patch.setattr(logging.getLogger("gpud"), "handlers", [_Log(world.witness)])
+        patch.setattr(logging.getLogger("gpud"), "propagate", False)
+        yield

@@ -1,0 +1,100 @@
+"""The simulation can fail: each fault that is planted in gpud here is caught, as a breach of the right promise."""
+
+import itertools
+from contextlib import suppress
+
+import pytest
+
+from gpud.core import conditions, pool, sequels
+from gpud.core.state import State
+from gpud.server import intake
+from gpud.server.ledger import Ledger
+from gpud.store import folder, store
+from tests.simulation.disk import Disk
+from tests.simulation.themes import THEMES
+from tests.simulation.witness import Broken
+from tests.simulation.world import World
+from tests.support.effort import SOAK
+
+MOST_SEEDS = 60
+
+
+def reply_before_the_sync(patch):
+    """The journal is synced only by the daemon's next tick."""
+    sync, catch_up, owed = Disk.fdatasync, Ledger.catch_up, []
+
+    def late(ledger):
+        while owed:
+            with suppress(OSError, KeyError):
+                sync(*owed.pop())
+        catch_up(ledger)
+
+    patch.setattr(Disk, "fdatasync", lambda *arguments: owed.append(arguments))
+    patch.setattr(Ledger, "catch_up", late)
+
+
+def no_folder_sync(patch):
+    patch.setattr(folder, "_sync", lambda _: None)
+
+
+def no_sync_at_start_up(patch):
+    patch.setattr(store.Store, "_sync_what_was_left", lambda _: None)
+
+
+def grant_on_an_old_reading(patch):
+    patch.setattr(conditions, "awaits_reading", lambda *_: False)
+    patch.setattr(pool, "awaits_reading", lambda *_: False)
+
+
+def memory_is_no_sign(patch):
+    patch.setattr(conditions, "LEFTOVER_SLACK", 1 << 50)
+
+
+def forgotten_key(patch):
+    queue = intake.queue
+
+    async def forgetful(call, spec, *rest):
+        job = await queue(call, spec, *rest)
+        del call.parts.table.state.by_key[spec.uid, spec.key]
+        return job
+
+    patch.setattr(intake, "queue", forgetful)
+
+
+def holders_are_overlooked(patch):
+    """A GPU on which nothing computes yet looks free."""
+    take = pool.Pool.take
+    patch.setattr(pool.Pool, "take", lambda self, job, uuids: take(self, job, () if job.lease else uuids))
+    patch.setattr(State, "in_the_way", lambda *_: [])
+
+
+def sweeps_stall(patch):
+    feed = sequels._feed
+    patch.setattr(sequels, "_feed", lambda table, job, now: [] if job.progress.ended else feed(table, job, now))
+
+
+PLANTED = {
+    reply_before_the_sync: ("disk", "kept"),
+    no_folder_sync: ("disk", "kept"),
+    forgotten_key: ("processes", "kept"),
+    grant_on_an_old_reading: ("processes", "free means free"),
+    memory_is_no_sign: ("processes", "free means free"),
+    holders_are_overlooked: ("processes", "one owner"),
+    sweeps_stall: ("processes", "drains"),
+}
+if SOAK:  # it takes two faults in a row, and so many seeds
+    PLANTED[no_sync_at_start_up] = ("disk", "kept")
+
+
+@pytest.mark.parametrize("plant", PLANTED)
+def test_it_is_caught(plant, monkeypatch, capsys):
+    theme, promise = PLANTED[plant]
+    plant(monkeypatch)
+    for seed in itertools.islice(itertools.count(list(THEMES).index(theme), len(THEMES)), MOST_SEEDS):
+        try:
+            World(seed).run()
+        except Broken as broken:
+            if broken.promise == promise:
+                assert f"seed {seed} failed" in capsys.readouterr().out
+                return
+    pytest.fail(f"{MOST_SEEDS} seeds did not show it")

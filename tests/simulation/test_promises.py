@@ -1,0 +1,55 @@
+"""The real daemon keeps its promises under simulated faults. docs/faults.md describes the simulation."""
+
+import itertools
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from gpud.server.verbs import VERBS, Access
+from tests.simulation.world import World
+from tests.support.effort import SOAK
+
+EVENTS = 1_000_000 if SOAK else 15_000
+
+# A new verb that changes state fails the test until some errand uses it.
+CHANGING = [name for name, verb in VERBS.items() if verb.access is not Access.READ and name not in ("held", "fit")]
+RARE = (
+    *CHANGING,
+    *(f"lost reply to {verb}" for verb in ("ask", "take", "submit", "begin", "report")),
+    *(f"ends {state}" for state in ("done", "failed", "cancelled", "timeout")),
+    *(f"{role} is killed" for role in ("daemon", "gpuctl", "keeper", "command", "script")),
+    *("dies before write", "dies before sync", "dies before folder sync", "dies within a snapshot"),
+    *("write dropped", "write torn", "name lost", "no room", "sync fails", "refusal: disk", "snapshot"),
+    *("power cut", "shutdown", "clock steps", "GPU is lost", "reading times out", "Xid 79"),
+    *("task runs", "dependant runs", "later attempt", "preempted", "GPU is shared", "SIGKILL", "receipt"),
+    *("offer lapses", "keeper turned away", "memory outlasts its process"),
+)
+RARER = (
+    *(f"lost reply to {verb}" for verb in CHANGING),
+    *("rename lost", "dies before rename", "dies before commit", "folder sync fails", "ends lost", "guest is killed"),
+)
+
+
+def test_many_seeds():
+    reached, events, begun = Counter(), 0, time.process_time()
+    seeds = itertools.count(first := int(os.environ.get("FIRST_SEED", "0")))
+    while events < EVENTS:
+        trace = World(next(seeds)).run()
+        reached, events = reached + trace.reached, events + trace.events
+    print(f"\n{events} events from {next(seeds) - first} seeds in {time.process_time() - begun:.0f} s of CPU")
+    print(", ".join(f"{kind}: {number}" for kind, number in reached.most_common()))
+    assert [kind for kind in RARE + RARER * SOAK if not reached[kind]] == []
+
+
+def test_a_seed_decides_everything():
+    code = "from tests.simulation.world import World; print(World(1).run().digest)"
+    environment, root = os.environ | {"PYTHONHASHSEED": "1"}, Path(__file__).parents[2]
+    elsewhere = subprocess.check_output([sys.executable, "-c", code], env=environment, cwd=root)
+    assert int(elsewhere) == World(1).run().digest
+
+
+def test_one_seed():
+    World(int(os.environ.get("SEED", "0"))).run()

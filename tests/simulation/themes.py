@@ -1,0 +1,47 @@
+"""How often each thing happens. Seeds take turns at the themes: the rarest cases need one thing to happen a lot."""
+
+from dataclasses import dataclass, replace
+
+from tests.simulation import faults
+from tests.simulation.users import Errand
+
+
+@dataclass(frozen=True)
+class Theme:
+    work: dict  # weights, as are the next two
+    changes: dict
+    faults: dict
+    lulls: tuple = (1.5, 3, 6)  # the mean time between faults is one of these
+    slow_readings: float = 0.08
+
+
+_EVERYTHING = Theme(
+    {Errand.run: 5, Errand.submit: 7, Errand.request: 3, Errand.retry: 1.5, Errand.adopt: 1.5},
+    {Errand.cancel: 2, Errand.cancel_mine: 0.5, Errand.update: 2, Errand.join: 1.5, Errand.drain: 0.8},
+    {
+        faults.kill: 8,
+        faults.die_in_a_write: 5,
+        faults.pile_on: 4,
+        faults.crash: 3,
+        faults.full_disk: 2,
+        faults.failing_disk: 2,
+        **dict.fromkeys((faults.power_cut, faults.restart, faults.reboot, faults.clock_step), 1),
+        **dict.fromkeys((faults.lose_gpu, faults.hang_driver, faults.xid), 1),
+    },
+)
+THEMES = {
+    "everything": _EVERYTHING,
+    "disk": replace(
+        _EVERYTHING,
+        faults={faults.die_in_a_write: 20, faults.power_cut: 1, faults.failing_disk: 2, faults.full_disk: 1},
+        lulls=(0.7, 1.5),
+        slow_readings=0,
+    ),
+    "processes": replace(
+        _EVERYTHING,
+        work=_EVERYTHING.work | {Errand.request: 12},
+        faults={faults.kill: 5, faults.pile_on: 3, faults.crash: 1},
+        lulls=(3, 6),
+        slow_readings=0.3,
+    ),
+}

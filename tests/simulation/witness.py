@@ -1,0 +1,224 @@
+"""Holds the daemon to its promises. It knows what clients asked and were told, and what really runs where.
+
+Nothing here is learnt from the daemon's state, which is looked at only to be compared.
+"""
+
+from dataclasses import dataclass, field
+
+from gpuctl.wire import Refusal
+
+
+class Broken(AssertionError):
+    def __init__(self, promise, text):
+        super().__init__(f"{promise}: {text}")
+        self.promise = promise
+
+
+@dataclass(eq=False)
+class Order:
+    """A request for a job or a sweep, and what has been sent about it since, answered or not."""
+
+    key: str
+    uid: int
+    kind: str
+    demand: dict
+    tasks: int | None = None
+    after: tuple = ()  # the orders that must succeed first
+    id: int | None = None
+    may_not_run: bool = False  # as with --max-wait, or when a keeper of its was killed
+    called_off: bool = False
+    timed: bool = False
+    held: bool = False
+    updating: bool = False
+    taken_away: bool = False  # by an admin's force, from a script
+    succeeded: set = field(default_factory=set)  # the keys of the commands that exited with 0
+
+
+@dataclass(eq=False)
+class Tenure:
+    """One grant, as a client heard it. It lasts while a process of the job lives, or until a script lets go."""
+
+    order: Order
+    job: int
+    attempt: int
+    gpus: set
+    procs: list  # a script's lease has only the script
+    minders: tuple = ()  # the job may be ended once one of these has died
+
+    @property
+    def is_contained(self):
+        return self.order.kind not in ("request", "adopt")
+
+    @property
+    def shares(self):
+        return self.order.demand.get("share", False)
+
+    @property
+    def has_memory_sign(self):
+        return self.is_contained and not self.shares
+
+    @property
+    def lasts(self):
+        return any(proc.alive for proc in self.procs) and not self.order.taken_away
+
+    def __repr__(self):
+        return f"job {self.job}, attempt {self.attempt}"
+
+
+class Witness:
+    def __init__(self, world):
+        self._world = world
+        self.broken = None
+        self.orders = {}  # by key
+        self.tenures = []
+        self.drains = {}  # by UUID: whether it is drained, where that is certain
+        self.audit_all = False
+        self._keys, self._ids = {}, {}  # each by the other
+        self._facts = {}  # by job id, and then by what the client was told: a test of the job
+        self._unsettled = {}  # the ids of those that a crash might still bring back
+        self._runs, self._finished = set(), set()
+
+    def require(self, holds, promise, text):
+        """It does not raise: the daemon may be the caller, and would catch that."""
+        if not holds and self.broken is None:
+            self.broken = Broken(promise, text)
+
+    def told(self, id, what, test):
+        self._facts.setdefault(id, {})[what] = test
+        self._unsettled[id] = None
+
+    def doubt(self, id, what):
+        self._facts.get(id, {}).pop(what, None)
+
+    def exists(self, id, key):
+        self.require(self._keys.setdefault(id, key) == key, "kept", f"{key} got the id of {self._keys[id]}")
+        self.told(id, "it exists", lambda job: job.spec.key == key or job.spec.kind == "adopt")
+
+    def made(self, key, id):
+        """The daemon said so, whether or not the client heard."""
+        self.require(self._ids.setdefault(key, id) == id, "kept", f"{key} made jobs {self._ids[key]} and {id}")
+
+    def accepted(self, order, id):
+        self.made(order.key, id)
+        order.id = id
+        self.exists(id, order.key)
+
+    def standing(self, message):
+        if message["kept"] and (state := message["state"]) not in ("queued", "running", "ending"):
+            self._world.trace.reached[f"ends {state}"] += 1
+            self.told(message["job"], f"it is {state}", lambda job: job.state == state)
+
+    def cancelled(self, id, *, running_too=True):
+        def test(job):
+            tasks = self._world.host.daemon.table.state.tasks.get(id, {}).values()
+            return job.outcome and all(task.outcome or (task.lease and not running_too) for task in tasks)
+
+        self.told(id, "it is cancelled" if running_too else "what waits of it is cancelled", test)
+
+    def finished(self, key):
+        """Its success was acknowledged, or is in a receipt on disk."""
+        self._finished.add(key)
+
+    def granted(self, order, key, id, grant, procs, minders=()):
+        tenure = Tenure(order, id, grant.get("attempt", 1), set(grant["gpus"]), procs, minders)
+        self.exists(id, key)
+        self.told(
+            id,
+            "it was started",
+            lambda job: job.attempt > tenure.attempt or (job.attempt == tenure.attempt and job.lease),
+        )
+        if not tenure.lasts:
+            return tenure  # it was ended while the grant was on its way
+        self.require((key, tenure.attempt) not in self._runs, "kept", f"{key} runs twice in one attempt, as {tenure}")
+        self.require(key not in self._finished, "kept", f"{key} runs again after its success, as {tenure}")
+        self._runs.add((key, tenure.attempt))
+        for other in self.tenures:
+            self.require(other.job != id or not other.lasts, "one owner", f"{tenure} runs beside {other}")
+        for before in order.after:
+            self.require(before.succeeded, "kept", f"{tenure} runs before job {before.id} has succeeded")
+        self.tenures.append(tenure)
+        self._check_owners()
+        if order.kind != "adopt":
+            self._check_free(tenure)
+        reached = self._world.trace.reached
+        reached["later attempt"] += tenure.attempt > 1
+        reached["dependant runs"] += bool(order.after)
+        reached["task runs"] += key != order.key
+        return tenure
+
+    def _check_free(self, tenure):
+        for index in sorted(tenure.gpus):
+            card = self._world.gpus.cards[index]
+            for proc in card.procs + card.residue:
+                if last := proc.tenure:
+                    text = f"{tenure} got GPU {index}, which {proc} of {last} has not left"
+                    self.require(last.shares and tenure.shares, "free means free", text)
+                    self._world.trace.reached["GPU is shared"] += 1
+
+    def on_signal(self, proc):
+        """Whatever befalls the daemon, it ends a process only for a reason that the process's owner would know."""
+        if (tenure := proc.tenure) and tenure.is_contained:
+            order = tenure.order
+            due = order.called_off or order.timed or not all(minder.alive for minder in tenure.minders)
+            self._world.trace.reached["preempted"] += not due
+            self.require(due or order.demand.get("preemptible"), "kept", f"{proc} of {tenure} is ended for no reason")
+        else:
+            self.require(proc.role in ("command", "guest"), "kept", f"{proc} is in no job of gpud's, and is signalled")
+
+    def halted(self):
+        self.tenures.clear()
+        for order in self.orders.values():
+            order.updating = False
+
+    def check(self):
+        self.tenures = [tenure for tenure in self.tenures if tenure.lasts]
+        self._check_owners()
+        if daemon := self._world.host.daemon:
+            self._check_kept(daemon)
+
+    def _check_owners(self):
+        owners = {}
+        for tenure in self.tenures:
+            for index in tenure.gpus if tenure.lasts else ():
+                other = owners.setdefault(index, tenure)
+                if other is not tenure and not (other.shares and tenure.shares):
+                    self.require(False, "one owner", f"GPU {index} belongs to {other} and to {tenure}")
+
+    def _check_kept(self, daemon):
+        """A job that has gone to the history is looked up once more, after the next start."""
+        state = daemon.table.state
+        for id in [id for id in self._unsettled if self.audit_all or id in state.jobs]:
+            self._check_job(daemon, id)
+            if id not in state.jobs:
+                del self._unsettled[id]
+        self.audit_all = False
+        for tenure in self.tenures:
+            job = state.running.get(tenure.job)
+            if tenure.gpus and not (job and job.attempt == tenure.attempt and tenure.gpus.issubset(job.indices)):
+                self.require(False, "kept", f"{tenure} still has {tenure.procs}, and has lost its lease")
+        for uuid, drained in self.drains.items():
+            self.require((uuid in state.service.drains) == drained, "kept", f"a drain of {uuid}, or its end, is lost")
+
+    def _check_job(self, daemon, id):
+        try:
+            job = daemon.ledger.job(id)
+        except Refusal:
+            return self.require(False, "kept", f"job {id} is lost")
+        for what, test in self._facts[id].items():
+            if not test(job):
+                self.require(False, "kept", f"a client was told of job {id} that {what}, but it is {job}")
+        return job
+
+    def conclude(self, daemon):
+        """Once the queue has drained: what was accepted has run, unless somebody wanted otherwise."""
+        jobs = {id: self._check_job(daemon, id) for id in self._facts}
+        ran = {key for key, _ in self._runs}
+        for order in self.orders.values():
+            if not (job := jobs.get(order.id)) or order.kind != "submit":
+                continue
+            keys = {f"{order.key}.{task}" for task in range(order.tasks)} if order.tasks else {order.key}
+            if job.sweep and not order.tasks:
+                continue  # a retry, of whichever tasks had failed
+            excused = order.may_not_run or order.called_off or order.timed or order.after
+            self.require(excused or keys <= ran, "kept", f"{job} never ran")
+            self.require(job.state != "done" or keys <= order.succeeded, "kept", f"{job} did not really succeed")

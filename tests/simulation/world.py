@@ -1,0 +1,129 @@
+"""One run: a storm of work and faults, and then a calm in which the queue must drain. Its seed decides all of it."""
+
+import random
+
+from gpuctl.units import GIB
+from gpud.settings import Settings
+from tests.simulation import seams
+from tests.simulation.clock import Agenda, Crash, Trace
+from tests.simulation.disk import ROOT, Disk
+from tests.simulation.gpus import Gpus
+from tests.simulation.host import Host
+from tests.simulation.kernel import Kernel
+from tests.simulation.themes import THEMES
+from tests.simulation.users import Errand
+from tests.simulation.witness import Broken, Witness
+
+STORM_SECONDS = 60
+CALM_SECONDS = 600
+CROWDED = 10  # live jobs, at which people stop adding more
+
+
+class World:
+    def __init__(self, seed):
+        self.seed, self.agenda = seed, Agenda()
+        self.rng = rng = random.Random(seed)
+        self.theme = list(THEMES.values())[seed % len(THEMES)]
+        self.trace = Trace(self.agenda)
+        self.kernel = Kernel(self.agenda, rng, self.trace)
+        self.disk = Disk(rng, self.trace, lambda: self.kernel.now().wall)
+        self.state = self.disk.Path(ROOT, "state")
+        self.gpus = Gpus(self.agenda, rng, self.trace, rng.choice((2, 3, 4, 4)))
+        self.witness = Witness(self)
+        settings = Settings(cgroups=rng.random() < 0.5, grace=2, driver_timeout=4, overtake=10, cpus=8, ram=64 * GIB)
+        self.host = Host(self, settings)
+        self.deputies = {}
+        self.stormy = True
+        self.cut_after_replies = 0
+        self.kernel.on_death += [self.gpus.on_death, self.host.on_death, self._on_death]
+        self.kernel.on_signal.append(self.witness.on_signal)
+
+    def answered(self):
+        self.cut_after_replies -= 1
+        if self.cut_after_replies == 0 and self.stormy:
+            self.agenda.after(0, self.host.cut_power)
+
+    def _on_death(self, proc):
+        if deputy := self.deputies.pop(proc, None):
+            deputy.order.may_not_run |= proc.status != 0
+            deputy.close_stderr()
+        # A program that was killed may be within a `with`.
+        if proc.program and not proc.program.gi_running:
+            proc.program.close()
+
+    def _again_and_again(self, pause, act):
+        if self.stormy:
+            self.agenda.after(self.rng.expovariate(1 / pause), self._again_and_again, pause, act)
+            act()
+
+    def _mix(self, weights):
+        """Each run has its own. One that leaves some things out gets further with the others."""
+        chosen = [weight * self.rng.choice((0.1, 1, 1, 3)) for weight in weights.values()]
+        return lambda: self.rng.choices(list(weights), chosen)[0]
+
+    def _live_jobs(self):
+        return [job for job in self.host.daemon.table.state.jobs.values() if job.live]
+
+    def _storm(self):
+        work, change, fault = map(self._mix, (self.theme.work, self.theme.changes, self.theme.faults))
+
+        def add_work():
+            if self.host.on and not (self.host.daemon and len(self._live_jobs()) >= CROWDED):
+                Errand(self, work())
+
+        def go_wrong():
+            if self.rng.random() < 0.3:
+                self.agenda.after(self.rng.uniform(0, 1), lambda: self.stormy and go_wrong())
+            fault()(self)
+
+        self.host.start()
+        self._again_and_again(0.8, add_work)
+        self._again_and_again(1.5, lambda: self.host.on and Errand(self, change()))
+        self.agenda.after(0.01, self._again_and_again, self.rng.choice(self.theme.lulls), go_wrong)
+        self._pass(STORM_SECONDS)
+
+    def _calm(self):
+        self.stormy, self.disk.fuse = False, None
+        self.trace.event("calm")
+        self._pass(15)
+        Errand(self, Errand.restore)
+        for order in self.witness.orders.values():
+            if order.held:
+                Errand(self, Errand.let_go, order)
+        while self._live_jobs() or self.kernel.procs:
+            if self.agenda.now > STORM_SECONDS + CALM_SECONDS:
+                raise Broken("drains", f"{self._live_jobs()} and {list(self.kernel.procs.values())} are left")
+            self._pass(2)
+        # What the clients were told must not rest on the daemon's memory.
+        self.host.cut_power()
+        self._pass(3)
+        self.witness.conclude(self.host.daemon)
+
+    def _pass(self, seconds):
+        over, checked = [], None
+        self.agenda.after(seconds, over.append, True)
+        while not over:
+            try:
+                self.agenda.step()
+            except Crash:
+                self.host.daemon_died()
+            daemon = self.host.daemon
+            if checked != (checked := (self.trace.events, daemon and daemon.table.state.next_event)):
+                self.witness.check()
+            if self.witness.broken:
+                raise self.witness.broken
+
+    def run(self):
+        with seams.standing_in(self):
+            try:
+                self._storm()
+                self._calm()
+                if self.witness.broken:
+                    raise self.witness.broken
+            except Exception:
+                print(*(line[:300] for line in self.trace.last), sep="\n")
+                print(f"seed {self.seed} failed; repeat it with: SEED={self.seed} make test ARGS='-n0 -k one_seed'")
+                raise
+            finally:
+                self.host.switch_off()
+        return self.trace
