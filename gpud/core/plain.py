@@ -83,7 +83,7 @@ def _loader(kind: Any) -> _Loader:
         load_value = _loader(arguments[1])
 
         def load_map(data: Any, where: str) -> Any:
-            _expect(isinstance(data, dict), where, "a map")
+            _expect(isinstance(data, dict) and all(type(key) is str for key in data), where, "a map")
             return {key: load_value(value, where) for key, value in data.items()}
 
         return load_map

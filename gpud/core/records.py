@@ -253,9 +253,9 @@ def dump(record: Record) -> dict[str, Any]:
     return {"record": type(record).__name__.lower(), **plain.dump(record)}
 
 
-def load(data: dict[str, Any]) -> Record:
-    fields = dict(data)
+def load(data: Any) -> Record:
+    fields = dict(data) if isinstance(data, dict) else {}
     name = fields.pop("record", None)
-    if name not in _BY_NAME:
+    if not isinstance(name, str) or name not in _BY_NAME:
         raise plain.Mismatch(f"record {name!r} is unknown")
     return plain.load(_BY_NAME[name], fields)

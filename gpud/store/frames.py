@@ -11,6 +11,7 @@ import secrets
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,5 +98,8 @@ def _frame_at(data: bytes, offset: int, marker: bytes) -> tuple[Frame | None, in
     payload = memoryview(data)[start : start + length]
     if found != marker or not 0 < len(payload) == length or zlib.crc32(payload) != crc:
         return None, start
-    seq, body = msgpack.unpackb(payload)
-    return Frame(offset, seq, body), start + length
+    with suppress(ValueError, TypeError, OverflowError):
+        seq, body = msgpack.unpackb(payload)
+        if type(seq) is int and 0 <= seq < 1 << 62:
+            return Frame(offset, seq, body), start + length
+    return None, start

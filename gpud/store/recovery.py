@@ -9,11 +9,13 @@ from gpuctl.wire import Refusal
 from gpud.core import plain, records
 from gpud.core.model import Job
 from gpud.core.records import Record
-from gpud.core.state import Snapshot
+from gpud.core.state import Snapshot, State
 from gpud.store import frames
 from gpud.store.folder import Folder
 
 PIECE = 1000  # jobs in one frame of a snapshot
+# The core trusts what it wrote itself. This is how it stumbles over data of the right shape that it never would write.
+NONSENSE = (ArithmeticError, AssertionError, LookupError, ValueError)
 
 
 def scan(file: Path, data: bytes) -> Iterator[frames.Frame | frames.Gap]:
@@ -28,10 +30,19 @@ def _too_new(file: Path, why: str) -> Refusal:
 
 
 def decode(file: Path, frame: frames.Frame) -> list[Record]:
+    if not isinstance(frame.body, list):
+        raise _too_new(file, f"at offset {frame.offset}, the frame is not a list of records")
     try:
         return [records.load(record) for record in frame.body]
     except plain.Mismatch as error:
         raise _too_new(file, f"at offset {frame.offset}, {error}") from None
+
+
+def state_of(folder: Folder, snapshot: Snapshot) -> State:
+    try:
+        return State(snapshot)
+    except NONSENSE as error:
+        raise folder.damaged(folder.snapshot, f"it makes no sense ({error!r})") from None
 
 
 def pack_snapshot(seq: int, snapshot: Snapshot) -> bytes:

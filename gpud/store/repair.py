@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterator
+from copy import deepcopy
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from gpuctl.units import readable
@@ -31,6 +33,7 @@ def json_lines(folder: Folder) -> Iterator[str]:
         yield line({"seq": seq, "record": "snapshot", **plain.dump(snapshot)})
     for item in recovery.read_journal(folder, data, after=seq):
         if isinstance(item, frames.Frame):
+            recovery.decode(folder.journal, item)
             for record in item.body:
                 yield line({"seq": item.seq, "offset": item.offset, **record})
 
@@ -51,7 +54,8 @@ class _Salvage:
         self.folder, self.now = folder, now
         self.losses: list[str] = []
         self.kept: list[list[Record]] = []
-        self.state = State(Snapshot())
+        self.snapshot = Snapshot()
+        self.state = State(self.snapshot)
 
     def run(self, last_job: int, last_event: int) -> list[str]:
         folder = self.folder
@@ -60,6 +64,7 @@ class _Salvage:
             raise Refusal(f"cannot find a journal in {folder.path}", "name the daemon's folder with --state-dir")
         try:
             base, snapshot = recovery.read_snapshot(folder)
+            recovery.state_of(folder, snapshot)
         except Refusal as error:
             if error.code != "damaged":
                 raise
@@ -67,7 +72,7 @@ class _Salvage:
             self.losses.append("the snapshot is damaged, and the jobs in it are lost")
         if not base:
             snapshot = replace(snapshot, next_event=last_event + 1)
-        self.state = State(snapshot)
+        self.snapshot, self.state = snapshot, State(deepcopy(snapshot))
         if data is None:
             self.losses.append("the journal is missing")
         lost_frames = self._read(data or b"", base)
@@ -76,7 +81,7 @@ class _Salvage:
 
         # Each lost frame may have given out one id.
         self.kept.append([Repaired(self.now, max(self.state.next_job + lost_frames, last_job + 1))])
-        report = [*self.losses, *self._write(base, snapshot if last_event and not base else None)]
+        report = [*self.losses, *self._write(base, None if base or snapshot == Snapshot() else snapshot)]
         report.append(f"salvaged {sum(map(len, self.kept)) - 1} records")
         report.append("a job whose start was lost runs on without a lease, and its GPU shows as busy")
         return report
@@ -100,12 +105,17 @@ class _Salvage:
         return missing
 
     def _keep(self, record: Record) -> None:
-        if isinstance(record, Started):
+        if isinstance(record, Started) and record.lease.holders:
             self._make_way(record)
         try:
             self.state.apply(record)
         except IllegalRecord as error:
             self.losses.append(f"dropped {error}")
+        except recovery.NONSENSE as error:
+            self.losses.append(f"dropped a {type(record).__name__} that makes no sense ({error!r})")
+            self.state = State(deepcopy(self.snapshot))  # it may have been half applied
+            for kept in chain.from_iterable(self.kept):
+                self.state.apply(kept)
         else:
             self.kept[-1].append(record)
 
@@ -115,6 +125,7 @@ class _Salvage:
         for hold in lease.holds:
             job = self.state.jobs.get(started.job)
             for earlier in self.state.in_the_way(hold.uuid, job.spec.demand.share if job else started.share):
+                self.losses.append(f"the end of job {earlier.id} is lost")
                 self._keep(Ended(started.at, earlier.id, "lost", "its end was in a damaged part of the journal"))
         if started.job not in self.state.jobs:
             self.losses.append(f"job {started.job} keeps its lease, but its command is no longer known")

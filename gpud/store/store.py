@@ -44,7 +44,7 @@ class Store:
     def _recover(self) -> State:
         folder = self.folder
         self._seq, snapshot = recovery.read_snapshot(folder)
-        state = State(snapshot)
+        state = recovery.state_of(folder, snapshot)
         data = folder.read(folder.journal)
         if data is None:
             if self._seq or folder.history.exists():
@@ -63,6 +63,10 @@ class Store:
                     state.apply(record)
             except IllegalRecord as error:
                 raise folder.damaged(folder.journal, f"at offset {item.offset}, {error}") from None
+            except recovery.NONSENSE as error:
+                raise folder.damaged(
+                    folder.journal, f"at offset {item.offset}, it makes no sense ({error!r})"
+                ) from None
         # A journal that was cut before the end of its first frame is begun anew.
         self._marker = frames.marker_of(data) if self._size > frames.HEADER_SIZE else None
         return state
