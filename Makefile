@@ -1,7 +1,7 @@
 BIN := .venv/bin
 LOCK := uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header pyproject.toml
 
-.PHONY: try test test-gpu test-system test-cluster deb lint bench bench-page screenshot setup lock clean
+.PHONY: try test soak test-gpu test-system test-cluster deb lint bench bench-page screenshot setup lock clean
 
 try: ## A few jobs compete for GPUs under a private daemon
 	@tools/setup requirements.lock
@@ -9,6 +9,9 @@ try: ## A few jobs compete for GPUs under a private daemon
 
 test: setup ## Everything that needs no GPU
 	$(BIN)/pytest -n 4 $(ARGS)
+
+soak: setup ## A million events of simulated faults, and the fuzz tests at length
+	SOAK=1 $(BIN)/pytest -s --timeout 3600 tests/simulation tests/fuzz $(ARGS)
 
 test-gpu: setup ## The checks that need a real NVIDIA GPU
 	$(BIN)/pytest -m gpu $(ARGS)

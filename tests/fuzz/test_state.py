@@ -1,0 +1,177 @@
+"""Whatever the journal and the snapshot hold, they load or are refused, and a repair leaves what loads."""
+
+import functools
+import os
+import struct
+import tempfile
+import zlib
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from pathlib import Path
+from typing import get_args
+
+import msgpack
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from gpuctl.wire import Refusal
+from gpud.core import endings, records
+from gpud.core.model import Batch, Job, Span, Sweep
+from gpud.core.state import Snapshot, State
+from gpud.store import frames, recovery, repair
+from gpud.store.folder import Folder
+from gpud.store.store import Store
+from tests.fuzz.shapes import anything, damaged, fitting, spoilt
+from tests.support.effort import examples
+from tests.support.story import Machine
+
+MARKER, BASE = b"fuzzmark", 6  # the snapshot holds so many records
+
+
+@functools.cache
+def history():
+    """Records, and the state after each number of them."""
+    machine = Machine(gpus=3)
+    first, script = machine.ask(), machine.ask("bob", "request", gpus=2)
+    sweep = machine.ask(kind="submit", share=True, batch=Batch(b"/log", retries=1, sweep=Sweep((Span(0, 3),))))
+    machine.reads()
+    machine.commit([records.Split(0, 4, sweep.id, 0), records.Split(0, 5, sweep.id, 1)])
+    machine.exits(first, status=3)
+    machine.commit(endings.release(machine.table, script, set(script.indices[:1]), machine.now))
+    machine.reads()
+    machine.exits(machine.table.state.jobs[4], status=1)
+    machine.ask(gpus=2)
+    state = State(Snapshot())
+    states = [state.snapshot()]
+    for record in machine.journal:
+        state.apply(record)
+        states.append(deepcopy(state.snapshot()))
+    return machine.journal, states
+
+
+def journal_frames():
+    return [[BASE, []], *([n + 1, [records.dump(record)]] for n, record in enumerate(history()[0]) if n >= BASE)]
+
+
+def snapshot_frames():
+    return [[frame.seq, frame.body] for frame in frames.scan(recovery.pack_snapshot(BASE, history()[1][BASE]))]
+
+
+def file_of(payloads):
+    """Each checksum is right. Bytes go in as they are, and all else as msgpack."""
+    bodies = [payload if isinstance(payload, bytes) else msgpack.packb(payload) for payload in payloads]
+    heads = [MARKER + struct.pack(">II", len(body), zlib.crc32(body)) for body in bodies]
+    return frames.header(MARKER) + b"".join(map(bytes.__add__, heads, bodies))
+
+
+@contextmanager
+def folder_with(journal=None, snapshot=None):
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as path:
+        folder = Folder(Path(path))
+        folder.journal.write_bytes(file_of(journal_frames()) if journal is None else journal)
+        folder.snapshot.write_bytes(file_of(snapshot_frames()) if snapshot is None else snapshot)
+        yield folder
+
+
+def load(folder):
+    store = Store(folder.path)
+    store.close()
+    return store.state
+
+
+def read_and_repair(folder):
+    """The state before the repair, or None if it was refused."""
+    with suppress(Refusal):
+        list(repair.json_lines(folder))
+    try:
+        state = load(folder).snapshot()
+    except Refusal:
+        state = None
+    try:
+        repair.repair(folder, now=0)
+    except Refusal as refusal:
+        assert "newer gpud" in refusal.hint  # noqa: PT017
+        return state
+    jobs = load(folder).running.values()
+    for uuid in {hold.uuid for job in jobs for hold in job.holds}:
+        holders = [job for job in jobs if any(hold.uuid == uuid for hold in job.holds)]
+        assert len(holders) == 1 or all(job.spec.demand.share for job in holders)
+    return state
+
+
+def test_the_undamaged_files_load():
+    with folder_with() as folder:
+        assert read_and_repair(folder) == history()[1][-1]
+
+
+@examples(100)
+@given(st.deferred(lambda: damaged(file_of(journal_frames()))) | st.binary())
+def test_a_damaged_journal_gives_a_state_that_once_was_or_is_refused(journal):
+    with folder_with(journal=journal) as folder:
+        assert read_and_repair(folder) in [None, *history()[1][BASE:]]
+
+
+@examples(50)
+@given(st.deferred(lambda: damaged(file_of(snapshot_frames()))) | st.binary())
+def test_a_damaged_snapshot_is_whole_or_is_refused(snapshot):
+    with folder_with(snapshot=snapshot) as folder:
+        assert read_and_repair(folder) in (None, history()[1][-1])
+
+
+def record_of(kind):
+    return fitting(kind).map(lambda fields: {"record": kind.__name__.lower(), **fields})
+
+
+any_record = st.one_of(*map(record_of, get_args(records.Record)))
+
+
+@st.composite
+def strange(draw, payloads):
+    """One of `payloads` is not what gpud writes."""
+    at = draw(st.integers(0, len(payloads) - 1))
+    seq = payloads[at][0]
+    other = spoilt(payloads[at]) | st.binary() | damaged(msgpack.packb(payloads[at])) | anything.map(lambda x: [seq, x])
+    return [*payloads[:at], draw(other), *payloads[at + 1 :]]
+
+
+@examples(120)
+@given(st.deferred(lambda: strange(journal_frames())))
+@example([b"\xc1"])
+@example([[BASE, []], ["seven", []]])
+@example([[BASE, []], [BASE + 1, None]])
+@example([[BASE, []], [BASE + 1, [1, {"record": []}]]])
+def test_a_journal_with_a_strange_frame(payloads):
+    with folder_with(journal=file_of(payloads)) as folder:
+        read_and_repair(folder)
+
+
+def test_a_repair_mends_a_start_on_a_gpu_that_is_held():
+    payloads = journal_frames()
+    for record in (record for _, body in payloads for record in body if record["record"] == "released"):
+        record["uuids"] = []
+    with folder_with(journal=file_of(payloads)) as folder:
+        assert read_and_repair(folder) is None
+
+
+@examples(120)
+@given(st.lists(any_record, min_size=1, max_size=4), st.integers(0, 20))
+@example([{"record": "joined", "at": 0, "job": 1, "guests": []}], 0)
+@example([{"record": "confirmed", "at": 0, "job": 6}], 20)
+def test_a_journal_with_records_that_make_no_sense(batch, at):
+    payloads = journal_frames()
+    payloads[min(1 + at, len(payloads) - 1)][1] += batch
+    with folder_with(journal=file_of(payloads)) as folder:
+        read_and_repair(folder)
+
+
+def snapshot_with(jobs):
+    *pieces, rest = snapshot_frames()
+    return [*pieces, [BASE, jobs], rest]
+
+
+@examples(120)
+@given(st.deferred(lambda: strange(snapshot_frames())) | st.lists(fitting(Job), max_size=2).map(snapshot_with))
+@example([[0, body] for _, body in snapshot_frames()])
+def test_a_strange_snapshot(payloads):
+    with folder_with(snapshot=file_of(payloads)) as folder:
+        read_and_repair(folder)
