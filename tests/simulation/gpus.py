@@ -17,6 +17,7 @@ class Card:
     procs: list = field(default_factory=list)  # a dead one stays while the driver tears it down
     residue: list = field(default_factory=list)  # the dead ones that are no longer listed, but still hold memory
     residue_size: int = FOOTPRINT
+    had_residue: bool = False
     xids: list = field(default_factory=list)
     lost: bool = False
 
@@ -41,6 +42,7 @@ class Gpus:
             if luck < 0.1 and proc.tenure and proc.tenure.has_memory_sign and not self._vouching:
                 card.procs.remove(proc)
                 (place := card.residue).append(proc)
+                card.had_residue = True
                 self._trace.reached["memory outlasts its process"] += 1
             self._agenda.after(self._rng.uniform(0, 5) if luck < 0.25 else 0, self._leave, place, proc)
 
@@ -53,7 +55,8 @@ class Gpus:
         """`drain --off` and `adopt` take a person's word for a GPU's memory. Here that word is true."""
         for card in self.cards:
             # A baseline may yet come from a reading that saw it. What is left in future must stand out from that.
-            card.residue_size += FOOTPRINT * bool(card.residue)
+            card.residue_size += GIB * card.had_residue
+            card.had_residue = False
             card.residue.clear()
         self._vouching += 1
         try:

@@ -109,8 +109,8 @@ class Deputy:
             grant = yield from link.insist(
                 "begin", job=id, key=key, attempt=self._brief["attempt"], command=command.pid
             )
+        self.order.may_not_run |= not command.alive
         if not (grant and grant["granted"]):
-            self.order.may_not_run |= not command.alive
             world.trace.reached["keeper turned away"] += 1
             self.close_stderr(TURNED_AWAY if command.alive else "its command was killed")
             return

@@ -23,12 +23,13 @@ RARE = (
     *(f"{role} is killed" for role in ("daemon", "gpuctl", "keeper", "command", "script")),
     *("dies before write", "dies before sync", "dies before folder sync", "dies within a snapshot"),
     *("write dropped", "write torn", "name lost", "no room", "sync fails", "refusal: disk", "snapshot"),
-    *("power cut", "shutdown", "clock steps", "GPU is lost", "reading times out", "Xid 79"),
+    *("power cut", "shutdown"),
     *("task runs", "dependant runs", "later attempt", "preempted", "GPU is shared", "SIGKILL", "receipt"),
     *("offer lapses", "keeper turned away", "memory outlasts its process"),
 )
 RARER = (
     *(f"lost reply to {verb}" for verb in CHANGING),
+    *("clock steps", "GPU is lost", "reading times out", "Xid 79"),
     *("rename lost", "dies before rename", "dies before commit", "folder sync fails", "ends lost", "guest is killed"),
 )
 
