@@ -19,7 +19,7 @@ def spooler(rig, slots):
 
 
 def start(rig):
-    plain, fenced = rig.gpud(), rig.gpud(fenced=True)
+    plain, fenced, simulated = rig.gpud(), rig.gpud(fenced=True), rig.gpud(simulate=GPUS)
 
     def apart(command, env):
         time.sleep(0.05)  # what the last one left to do in the background is not this one's to pay for
@@ -28,6 +28,7 @@ def start(rig):
     steps = {
         "python -I -S": partial(apart, [sys.executable, "-I", "-S", "-c", "pass"], plain.env),
         "srun": partial(apart, "srun --gres=gpu:1 true", plain.env),
+        "run, simulated GPUs": partial(apart, "gpuctl run -- true", simulated.env),
         "run, no cgroups": partial(apart, "gpuctl run -- true", plain.env),
         "run, fenced": partial(apart, "gpuctl run -- true", fenced.env),
     }

@@ -32,13 +32,13 @@ class Rig:
         for daemon in self._daemons:
             daemon.close()
 
-    def gpud(self, fenced=False):
+    def gpud(self, fenced=False, simulate=None):
         daemon = Gpud(self.folder / str(len(self._daemons)))
         self._daemons.append(daemon)
         daemon.folder.mkdir()
         gpus = driver.Driver(daemon.folder / "nvml", self._library, GPUS)
         daemon.env["XDG_STATE_HOME"] = str(self.work / daemon.folder.name)
-        daemon.start(driver=gpus, cgroups=fenced, socket_mode="0666", socket_group="root")
+        daemon.start(simulate, gpus, cgroups=fenced, socket_mode="0666", socket_group="root")
         assert not fenced or not (daemon.listing()["lapses"] + daemon.listing()["notes"]), "the fence is off"
         return daemon
 

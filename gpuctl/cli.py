@@ -10,7 +10,7 @@ import typer
 
 from gpuctl import __version__, accounting, asking, cancelling, client, following, options, submitting, terminal
 from gpuctl.main import dispatch
-from gpuctl.remote import reach, running
+from gpuctl.remote import reach
 from gpuctl.runner import joining
 from gpuctl.units import commas, parse_time
 from gpuctl.views import events as events_view
@@ -133,7 +133,11 @@ def exec_(
     """Run CMD inside a running job of yours, with its GPUs. It is ended when the job is."""
     words, where = words or [], reach.place(id, on)
     words = words[1:] if words[:1] == ["--"] else words
-    running.visit("exec", where, words) if "on" in where else joining.run(where, words)
+    if "on" in where:
+        from gpuctl.remote import running
+
+        running.visit("exec", where, words)
+    joining.run(where, words)
 
 
 @app.command()

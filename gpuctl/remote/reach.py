@@ -1,16 +1,21 @@
-"""From a target's name, or an id with one, to whatever answers for it."""
+"""From a target's name, or an id with one, to whatever answers for it.
+
+Every verb's ids pass through here, so what only a target needs is imported when one is named.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpuctl import client, options, terminal
-from gpuctl.remote import targets
-from gpuctl.remote.hosts import Host
-from gpuctl.remote.labels import Message
-from gpuctl.remote.slurm.cluster import Cluster
 from gpuctl.wire import Refusal
+
+if TYPE_CHECKING:
+    from gpuctl.client import Message
+    from gpuctl.remote.hosts import Host
+    from gpuctl.remote.slurm.cluster import Cluster
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -21,15 +26,20 @@ MAX_AT_ONCE = 128
 @cache
 def peer(name: str) -> Host | Cluster:
     """Its connection is opened when first needed, and then kept."""
+    from gpuctl.remote import hosts, targets
+    from gpuctl.remote.slurm import cluster
+
     target = targets.find(name)
     if target.hosts:
         raise Refusal(
             f"cannot do that on the pool {name}", "name one of its hosts: " + ", ".join(target.hosts), "usage"
         )
-    return Cluster(target) if target.slurm else Host(target)
+    return cluster.Cluster(target) if target.slurm else hosts.Host(target)
 
 
 def names(on: str) -> list[str]:
+    from gpuctl.remote import targets
+
     return [member.name for member in targets.members(targets.find(options.target(on)))]
 
 
@@ -66,6 +76,8 @@ def at_once(each: list[K], work: Callable[[K], T]) -> dict[K, T | Refusal]:
 
     if len(each) < 2:
         return {item: attempt(item) for item in each}
+    from concurrent.futures import ThreadPoolExecutor
+
     with ThreadPoolExecutor(min(len(each), MAX_AT_ONCE)) as threads:
         return dict(zip(each, threads.map(attempt, each), strict=True))
 

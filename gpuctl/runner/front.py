@@ -6,8 +6,7 @@ import _signal
 import os
 
 from gpuctl import terminal
-from gpuctl.runner import command, forks, linux
-from gpuctl.runner.variables import job_variables
+from gpuctl.runner import command, linux
 from gpuctl.waiting import Ticket
 from gpuctl.wire import Refusal
 
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
 
     from gpuctl.client import Message
     from gpuctl.options import Values
+    from gpuctl.runner.forks import Handle
 
 _STOPS = {_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU}
 
@@ -48,6 +48,10 @@ def run(
     path = command.locate(argv[0], environment)
 
     ticket = Ticket(kind, values, argv, [], usher)
+    # Only now, while the daemon reads the GPUs.
+    from gpuctl.runner import forks
+    from gpuctl.runner.variables import job_variables
+
     link = ticket.link
     child = forks.spawn(kind, path, argv, environment, link)
     try:
@@ -66,7 +70,7 @@ def run(
     end_as(_await_status(child, passed_on))
 
 
-def _await_status(child: forks.Handle, passed_on: set[int]) -> int:
+def _await_status(child: Handle, passed_on: set[int]) -> int:
     """Pass on signals until the command has ended. The result is its status, or minus its signal."""
     tidy = False
     while True:

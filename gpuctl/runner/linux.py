@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import _ctypes
 import os
 
 PR_SET_PDEATHSIG, PR_SET_DUMPABLE, PR_SET_CHILD_SUBREAPER = 1, 4, 36
 SHELLS = b"sh bash dash zsh ksh ksh93 mksh ash busybox fish csh tcsh".split()
 
-# `ctypes` itself takes a tenth of a whole run to import, and one call needs none of it.
-_prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")  # type: ignore[arg-type]
-
 
 def prctl(option: int, value: int) -> None:
-    _ctypes.call_function(_prctl, (option, value, 0, 0, 0))
+    import _ctypes  # `ctypes` itself takes a tenth of a whole run to import, and one call needs none of it
+
+    _ctypes.call_function(_ctypes.dlsym(_ctypes.dlopen(None), "prctl"), (option, value, 0, 0, 0))  # type: ignore[arg-type]
 
 
 def read(path: str) -> bytes:

@@ -129,6 +129,7 @@ class Nvml:
     def __init__(self) -> None:
         self._layouts: dict[str, type[_ProcessV1]] = {}
         self._xids = _Xids()
+        self._fixed: dict[str, tuple[str, int | None, bool]] = {}
         self._topology: dict[int, dict[str, Any]] = {}
 
     def _start(self) -> None:
@@ -146,7 +147,7 @@ class Nvml:
                 self._topology = {index: {} for index in range(count)} | topology.read(count)
             samples = [self._sample(index) for index in range(count)]
             xids = self._xids.collect()
-            samples = [replace(sample, xids=tuple(xids.get(sample.index, ()))) for sample in samples]
+            samples = [replace(s, xids=tuple(xids[s.index])) if s.index in xids else s for s in samples]
             return Reading((*samples, *(piece for sample in samples if sample.mig for piece in self._slices(sample))))
         except pynvml.NVMLError as error:
             return Reading(problem=_DRIVER_PROBLEMS.get(error.value) or f"NVML failed: {_words(error)}")
@@ -157,28 +158,37 @@ class Nvml:
             # Processes come before memory. One that exits in between then leaves no memory unexplained.
             tenants = self._tenants(handle)
             total, used = self._memory(handle)
-            name = _extra(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
+            name, minor, lingers = self._fixed_facts(uuid := pynvml.nvmlDeviceGetUUID(handle), handle)
             rates = _extra(pynvml.nvmlDeviceGetUtilizationRates, handle)
             mig = _extra(pynvml.nvmlDeviceGetMigMode, handle)
-            minor = _extra(pynvml.nvmlDeviceGetMinorNumber, handle)
             millijoules = _extra(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
             self._xids.watch(index, handle)
             return Sample(
                 index,
-                Gpu(pynvml.nvmlDeviceGetUUID(handle), index, name, total, minor=minor, **self._topology[index]),
+                Gpu(uuid, index, name, total, minor=minor, **self._topology[index]),
                 memory_used=used,
                 utilization=rates.gpu if rates else None,
                 tenants=tenants,
                 energy=None if millijoules is None else millijoules / 1000,
                 fault=_pending_recovery(handle),
                 mig=bool(mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
-                # This call works only where the GPU's memory is a NUMA node, as on Grace.
-                memory_lingers=_extra(pynvml.nvmlDeviceGetNumaNodeId, handle) is not None,
+                memory_lingers=lingers,
             )
         except pynvml.NVMLError as error:
             if error.value in _DRIVER_PROBLEMS:
                 raise
             return Sample(index, None, fault=_GPU_FAULTS.get(error.value) or f"cannot read it: {_words(error)}")
+
+    def _fixed_facts(self, uuid: str, handle: Any) -> tuple[str, int | None, bool]:
+        """Its name, its minor, and whether its memory lingers. Only a new driver changes them, and so a new probe."""
+        if facts := self._fixed.get(uuid):
+            return facts
+        name, minor = _extra(pynvml.nvmlDeviceGetName, handle), _extra(pynvml.nvmlDeviceGetMinorNumber, handle)
+        # This call works only where the GPU's memory is a NUMA node, as on Grace.
+        facts = name or "NVIDIA GPU", minor, _extra(pynvml.nvmlDeviceGetNumaNodeId, handle) is not None
+        if name and minor is not None:
+            self._fixed[uuid] = facts
+        return facts
 
     def _slices(self, whole: Sample) -> list[Sample]:
         """Their handles go stale when an admin changes the layout, so they are looked up each time."""

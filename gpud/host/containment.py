@@ -74,7 +74,7 @@ class Containment:
         Moving the daemon to where it already is begins that wait early, while the GPUs are being read.
         """
         with suppress(OSError):
-            (Cgroup(procfs.cgroup("self") or "/").path / "cgroup.procs").write_text("0")
+            (Cgroup(procfs.cgroup("self") or "/").path / "cgroup.procs").write_bytes(b"0")
 
     @property
     def keepers(self) -> Cgroup:

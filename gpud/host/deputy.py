@@ -19,6 +19,7 @@ MAX_COMPLAINT = 300
 REST_AFTER = 30.0  # an idle nursery is only memory
 # All is imported before root is given up, and there is no exec after: the user may have no right to read this Python.
 _AS_USER = """
+import _ctypes
 from gpud.host.become import become, receive
 from gpuctl.runner.linux import PR_SET_DUMPABLE, prctl, rename
 from gpuctl.runner.{} import main

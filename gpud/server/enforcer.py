@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import threading
 import zlib
 from dataclasses import replace
 from functools import partial
@@ -39,7 +40,7 @@ class Enforcer:
         self._containment, self._lock = containment_for(state_dir), Lock(_suffix(state_dir))
         self._last = Placement(None)  # how the last attempt went
         self._lock_problem: str | None = None
-        self._priming: asyncio.Future[None] | None = None
+        self._priming = threading.Thread()
         self._cgroups: set[str] = set()  # that exist, as far as is known
 
     @property
@@ -105,8 +106,10 @@ class Enforcer:
         return lease
 
     def expect_start(self) -> None:
-        if not self._no_cgroups and (self._priming is None or self._priming.done()):
-            self._priming = in_thread(self._containment.prime)
+        if not self._no_cgroups and not self._priming.is_alive():
+            # Unlike `in_thread`, this returns only once the thread has had a processor.
+            self._priming = threading.Thread(target=self._containment.prime, daemon=True)
+            self._priming.start()
 
     def shelter(self, pid: int) -> None:
         """It may block. If it fails, the job still runs, but a restart of the service ends it."""

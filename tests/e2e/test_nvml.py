@@ -31,6 +31,7 @@ def test_gpus_are_read_and_granted(gpud, make_driver):
         "uuid": driver.uuid(1),
         "name": "Tesla T4",
         "simulated": False,
+        "sliced": False,
         "state": "free",
         "reason": None,
         "memory_total": 15360 * MIB,

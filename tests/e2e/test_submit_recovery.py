@@ -83,6 +83,24 @@ def test_a_crash_at_any_step_runs_the_job_exactly_once(gpud, step):
     assert (ran(gpud), gpud.job(1)["attempt"], gpud.job(2)) == ([1], 1, None)
 
 
+def test_the_nursery_may_be_killed_and_leaves_when_idle(gpud):
+    def nursery():
+        return [pid for pid in gpud.processes() if title(pid).startswith(b"gpud-nursery")]
+
+    resting = "from gpud import cli; from gpud.host import deputy; deputy.REST_AFTER = 3"
+    gpud.prefix = [sys.executable, "-c", f"import sys; {resting}; del sys.argv[1]; cli.main()"]
+    first = gpud.start(2).gated()
+    gpud.await_log(first, "attempt 1")
+    for pid in nursery():
+        os.kill(pid, signal.SIGKILL)
+    second = gpud.gated()
+    gpud.await_log(second, "attempt 1")
+    until(lambda: not nursery(), "it to leave")
+    gpud.open_gate(first, 3)
+    gpud.open_gate(second, 4)
+    assert [gpud.ctl("wait", id).returncode for id in (first, second, gpud.submit("true"))] == [3, 4, 0]
+
+
 def title(pid):
     try:
         with open(f"/proc/{pid}/cmdline", "rb") as file:

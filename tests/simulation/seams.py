@@ -57,9 +57,6 @@ class Containment:
             group.add(process)
         return containment.Placement(group)
 
-    def prime(self):
-        pass
-
     def sweep(self):
         self._kernel.cgroups &= {proc.cgroup for proc in self._kernel.procs.values()}
         return set(self._kernel.cgroups)
@@ -117,6 +114,7 @@ def _cgroups(patch, kernel):
     patch.setattr(Cgroup, "is_populated", lambda group: bool(kernel.members(group.name)))
     patch.setattr(Cgroup, "members", lambda group: {proc.identity for proc in kernel.members(group.name)})
     patch.setattr(containment, "obstacle", lambda: None)
+    patch.setattr(enforcer.Enforcer, "expect_start", lambda _: None)
     patch.setattr(enforcer, "containment_for", lambda _: Containment(kernel))
     patch.setattr(Lock, "lift", lambda _: False)
 
