@@ -17,18 +17,19 @@ WAITERS, IDLE_SECONDS = 500, 60
 def idle(rig):
     gpud = rig.gpud(fenced=True)
     rig.as_user(lambda: timed(["sh", "-c", "gpuctl run true && gpuctl wait $(gpuctl submit true)"], gpud.env))
-    pids = family(gpud.daemon.pid)
 
     def seconds():
         files = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
         return sum(int(file.read_text().split()[0]) for file in files) / 1e9
 
-    time.sleep(2)
+    lately = mebibytes(family(gpud.daemon.pid), "Pss")
+    until(lambda: len(family(gpud.daemon.pid)) == 2, "the nursery to leave")
     pids = family(gpud.daemon.pid)
     before = seconds()
     time.sleep(IDLE_SECONDS)
     memory = ", ".join(f"{mebibytes(pids, key):.1f} MiB {key}" for key in ("Pss", "Rss"))
     print(f"\nIdle, {len(pids)} processes\n  {memory}, {(seconds() - before) / IDLE_SECONDS:.3%} of a core")
+    print(f"  {lately:.1f} MiB Pss just after a submitted job")
 
 
 def waiters(rig):

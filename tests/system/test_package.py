@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.support.harness import assert_refused, finish, need_program, until
+from tests.support.harness import assert_refused, finish, line_from, need_program, until
 
 pytestmark = pytest.mark.system
 
@@ -78,3 +78,14 @@ def test_the_other_gpud_is_detected_and_nothing_is_touched(bare, package, theirs
     assert f"another program of that name is on this machine: {theirs}" in result.stderr
     assert bare.ok("find /etc /usr /var/lib -name '*gpud*' -o -name '*gpuctl*'; ! getent group gpud") == theirs + "\n"
     assert bare.path(theirs).read_text() == "# theirs\n"
+
+
+def test_the_metrics_service_of_the_manual_and_the_page(box):
+    unit = box.path("/usr/share/doc/gpud/docs/monitoring.md").read_text().partition("```ini\n")[2].partition("```")[0]
+    box.write("/etc/systemd/system/gpud-metrics.service", unit)
+    box.ok("systemctl enable --now gpud-metrics")
+    opener = "import sys, urllib.request as u; opener = u.build_opener(u.HTTPCookieProcessor)"
+    fetch = f"python3 -c '{opener}; print(opener.open(sys.argv[1]).read())'"
+    until(lambda: "gpud_up 1" in box.run(f"{fetch} http://127.0.0.1:9835/metrics").stdout, "the metrics")
+    address = line_from(box.start("gpuctl web", "alice").stdout)
+    assert "main.js" in box.ok(f"{fetch} '{address}'")
