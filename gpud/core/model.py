@@ -192,6 +192,7 @@ class Spec:
         small = not (self.batch and (self.batch.sweep or self.batch.after or self.batch.after_any))
         for name in ("kind", "user", "demand", "cwd", *("batch",) * small):
             object.__setattr__(self, name, _shared(getattr(self, name)))
+        object.__setattr__(self, "command", (*map(_shared, self.command[:8]), *self.command[8:]))
 
     @property
     def is_contained(self) -> bool:

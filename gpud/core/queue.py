@@ -27,8 +27,10 @@ class Queue:
 
     def add(self, job: Job) -> None:
         spec = job.spec
-        key = self._keys[job.id] = spec.demand, spec.site_priority, spec.groups, spec.inside
-        insort(self._lanes.setdefault(spec.uid, {}).setdefault(key, []), job, key=arrival)
+        key = spec.demand, spec.site_priority, spec.groups, spec.inside
+        lane = self._lanes.setdefault(spec.uid, {}).setdefault(key, [])
+        self._keys[job.id] = self._keys[lane[0].id] if lane else key  # one copy for the lane
+        insort(lane, job, key=arrival)
 
     def discard(self, job: Job) -> None:
         if job.id not in self._keys:

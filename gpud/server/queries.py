@@ -35,12 +35,14 @@ async def ls(call: Call, request: requests.Ls) -> Message:
     table = call.parts.table
     if request.fresh and not request.after:
         await call.after(call.parts.granter.fresh(LS_PATIENCE))
-    live = (job for job in table.state.jobs.values() if job.live and (not request.mine or job.spec.uid == call.uid))
+    live = [job for job in table.state.jobs.values() if job.ended is None]
+    live = [job for job in live if job.spec.uid == call.uid] if request.mine else live
     chosen, queue = [], []
+    after, begun, fold = request.after, request.begun, request.fold
     for job in live:
-        if job.lease or job.started or (request.begun and job.stints) or (job.parent and job.id in table.offers):
-            chosen += [job] * (not request.after)
-        elif job.id > request.after and not (request.fold and job.parent):
+        if job.lease or job.started or (begun and job.stints) or (job.parent and job.id in table.offers):
+            chosen += [job] * (not after)
+        elif job.id > after and not (fold and job.parent):
             queue.append(job)
     skip = min(max(0, request.line or 0), len(queue))
     ordered: Iterable[Job] = queue

@@ -1,5 +1,6 @@
 """Reads the snapshot and the journal back. Anything doubtful is an error: gpud never silently starts empty."""
 
+import io
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -50,7 +51,9 @@ def pack_snapshot(seq: int, snapshot: Snapshot) -> bytes:
     marker, jobs = frames.new_marker(), snapshot.jobs
     pieces = (plain.brief(jobs[at : at + PIECE]) for at in range(0, len(jobs), PIECE))
     bodies = chain(pieces, [plain.dump(replace(snapshot, jobs=()))])
-    return b"".join([frames.header(marker), *(frames.frame(marker, seq, body) for body in bodies)])
+    out = io.BytesIO()
+    out.writelines(chain([frames.header(marker)], (frames.frame(marker, seq, body) for body in bodies)))
+    return out.getvalue()
 
 
 def read_snapshot(folder: Folder) -> tuple[int, Snapshot]:
