@@ -89,6 +89,7 @@ class Nursery:
         with theirs:
             process = _spawn(_AS_USER.format("detached", _FORKING), theirs.fileno(), None)
         self._shelter(process.pid)
+        self._socket.send(b"!")
         return process
 
     def rest(self) -> None:

@@ -21,6 +21,7 @@ def fork_on_request() -> None:
     except KeyError:
         pass
     gc.freeze()
+    daemon.recv(1)  # it comes once this process has been moved, which would leave a child behind
     while True:
         taken, taking = os.pipe()
         if os.fork() == 0:  # ahead of its order, so that a hand-off need not wait for it

@@ -101,6 +101,26 @@ def test_the_nursery_may_be_killed_and_leaves_when_idle(gpud):
     assert [gpud.ctl("wait", id).returncode for id in (first, second, gpud.submit("true"))] == [3, 4, 0]
 
 
+SLOW_SHELTER = """
+import sys, time
+from gpud import cli
+from gpud.server.enforcer import Enforcer
+def shelter(self, pid):
+    while "(gpud-nursery) S" not in open(f"/proc/{pid}/stat").read():
+        time.sleep(0.01)
+    open("left-behind", "w").write(open(f"/proc/{pid}/task/{pid}/children").read())
+Enforcer.shelter = shelter
+del sys.argv[1]
+cli.main()
+"""
+
+
+def test_no_keeper_is_forked_before_the_nursery_has_left_the_service(gpud):
+    gpud.prefix = [sys.executable, "-c", SLOW_SHELTER]
+    gpud.ok("wait", gpud.start(1).submit("true"))
+    assert (gpud.folder / "left-behind").read_text() == ""
+
+
 def title(pid):
     try:
         with open(f"/proc/{pid}/cmdline", "rb") as file:
