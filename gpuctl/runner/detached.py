@@ -128,7 +128,7 @@ def _open_log(path: bytes, private: bool) -> int:
 def _begin(path: str, fields: Message, nursery: int) -> tuple[client.Link | None, Message]:
     """Once it has asked, the start may be on disk, and only an answer tells. Before that, a new daemon starts anew."""
     asked, pause = False, 0.02
-    while not client.is_gone_for_good(path) and (asked or os.getppid() == nursery):
+    while not client.is_gone_for_good(path):
         link = None
         try:
             link = client.Link(path)
@@ -139,7 +139,7 @@ def _begin(path: str, fields: Message, nursery: int) -> tuple[client.Link | None
                 link.close()
             if link and not isinstance(refusal, client.Away):
                 raise
-        if _signal.sigtimedwait({_signal.SIGTERM}, 0):
+        if _signal.sigtimedwait({_signal.SIGTERM}, 0) or not (asked or os.getppid() == nursery):
             break
         time.sleep(pause := min(2 * pause, DOWN_RETRY_WITH_NEWS))
     return None, {"granted": False}

@@ -13,6 +13,8 @@ Channel = Literal["mail", "webhook"]
 Outcome = Literal["done", "failed", "cancelled", "timeout", "lost"]
 JobState = Literal["queued", "running", "ending"] | Outcome
 
+_MAX_SHARED = 1024  # bytes; a request that is then refused must leave little behind
+
 
 @lru_cache(maxsize=256)
 def _shared(value: object) -> object:
@@ -189,10 +191,16 @@ class Spec:
 
     def __post_init__(self) -> None:
         """The jobs of a long queue are mostly alike, so they share what is equal."""
-        small = not (self.batch and (self.batch.sweep or self.batch.after or self.batch.after_any))
-        for name in ("kind", "user", "demand", "cwd", *("batch",) * small):
-            object.__setattr__(self, name, _shared(getattr(self, name)))
-        object.__setattr__(self, "command", (*map(_shared, self.command[:8]), *self.command[8:]))
+        demand, batch = self.demand, self.batch
+        texts = (*demand.types, *demand.gpu_ids, *(need.name for need in demand.res))
+        sizes = {"kind": 0, "user": 0, "cwd": len(self.cwd or b""), "demand": len(texts) + sum(map(len, texts))}
+        if batch and not (batch.sweep or batch.after or batch.after_any):
+            sizes["batch"] = len(batch.log)
+        for name, size in sizes.items():
+            if size <= _MAX_SHARED:
+                object.__setattr__(self, name, _shared(getattr(self, name)))
+        words = (_shared(word) if len(word) <= _MAX_SHARED else word for word in self.command[:8])
+        object.__setattr__(self, "command", (*words, *self.command[8:]))
 
     @property
     def is_contained(self) -> bool:

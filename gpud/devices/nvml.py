@@ -129,7 +129,7 @@ class Nvml:
     def __init__(self) -> None:
         self._layouts: dict[str, type[_ProcessV1]] = {}
         self._xids = _Xids()
-        self._fixed: dict[str, tuple[str, int | None, bool]] = {}
+        self._fixed: dict[str, tuple[str, int | None]] = {}
         self._topology: dict[int, dict[str, Any]] = {}
 
     def _start(self) -> None:
@@ -158,7 +158,7 @@ class Nvml:
             # Processes come before memory. One that exits in between then leaves no memory unexplained.
             tenants = self._tenants(handle)
             total, used = self._memory(handle)
-            name, minor, lingers = self._fixed_facts(uuid := pynvml.nvmlDeviceGetUUID(handle), handle)
+            name, minor = self._fixed_facts(uuid := pynvml.nvmlDeviceGetUUID(handle), handle)
             rates = _extra(pynvml.nvmlDeviceGetUtilizationRates, handle)
             mig = _extra(pynvml.nvmlDeviceGetMigMode, handle)
             millijoules = _extra(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
@@ -172,23 +172,22 @@ class Nvml:
                 energy=None if millijoules is None else millijoules / 1000,
                 fault=_pending_recovery(handle),
                 mig=bool(mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
-                memory_lingers=lingers,
+                # This call works only where the GPU's memory is a NUMA node, as on Grace.
+                memory_lingers=_extra(pynvml.nvmlDeviceGetNumaNodeId, handle) is not None,
             )
         except pynvml.NVMLError as error:
             if error.value in _DRIVER_PROBLEMS:
                 raise
             return Sample(index, None, fault=_GPU_FAULTS.get(error.value) or f"cannot read it: {_words(error)}")
 
-    def _fixed_facts(self, uuid: str, handle: Any) -> tuple[str, int | None, bool]:
-        """Its name, its minor, and whether its memory lingers. Only a new driver changes them, and so a new probe."""
+    def _fixed_facts(self, uuid: str, handle: Any) -> tuple[str, int | None]:
+        """Its name and its minor. Only a new driver changes them, and so a new probe."""
         if facts := self._fixed.get(uuid):
             return facts
         name, minor = _extra(pynvml.nvmlDeviceGetName, handle), _extra(pynvml.nvmlDeviceGetMinorNumber, handle)
-        # This call works only where the GPU's memory is a NUMA node, as on Grace.
-        facts = name or "NVIDIA GPU", minor, _extra(pynvml.nvmlDeviceGetNumaNodeId, handle) is not None
         if name and minor is not None:
-            self._fixed[uuid] = facts
-        return facts
+            self._fixed[uuid] = name, minor
+        return name or "NVIDIA GPU", minor
 
     def _slices(self, whole: Sample) -> list[Sample]:
         """Their handles go stale when an admin changes the layout, so they are looked up each time."""

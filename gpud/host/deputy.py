@@ -75,8 +75,8 @@ def complaint(deputy: subprocess.Popen[bytes]) -> str:
 class Nursery:
     """The daemon's side of nursery.py. `shelter` moves a process to where a restart of the service cannot reach it."""
 
-    def __init__(self, shelter: Callable[[int], None]) -> None:
-        self._shelter = shelter
+    def __init__(self, shelter: Callable[[int], bool]) -> None:
+        self._shelter, self._sheltered = shelter, False
         self._process: subprocess.Popen[bytes] | None = None
         self._socket = socket.socket(socket.AF_UNIX)
         self._turn = asyncio.Lock()
@@ -88,19 +88,25 @@ class Nursery:
         self._socket.setblocking(False)
         with theirs:
             process = _spawn(_AS_USER.format("detached", _FORKING), theirs.fileno(), None)
-        self._shelter(process.pid)
+        self._sheltered = self._shelter(process.pid)
         self._socket.send(b"!")
         return process
 
     def rest(self) -> None:
         """Called from time to time."""
-        if self._process and not self._starting and procfs.now().uptime > self._used + REST_AFTER:
+        if not self._starting and procfs.now().uptime > self._used + REST_AFTER:
+            self._dismiss()
+
+    def _dismiss(self) -> None:
+        if self._process:
             self._socket.close()
             in_thread(self._process.wait)
             self._process = None
 
-    async def start(self, order: dict[str, Any], receipt: Callable[[], int], patience: float) -> str:
-        """What a new keeper says until it closes its stderr. A keeper that takes too long is killed: TimeoutError."""
+    async def start(
+        self, order: dict[str, Any], receipt: Callable[[], int], patience: float, begun: Callable[[], bool]
+    ) -> str:
+        """What a new keeper says until it closes its stderr. One that has not `begun` in time is killed."""
         loop, said = asyncio.get_running_loop(), bytearray()
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
@@ -115,6 +121,8 @@ class Nursery:
         try:
             await asyncio.wait_for(listen(), patience)
         except asyncio.TimeoutError:
+            if begun():
+                return ""
             # Its stderr is still open, so it lives, and the pid is its own.
             if (pid := said.partition(b"\n")[0]).isdigit() and (entry := procfs.stat(int(pid))):
                 pidfd.send(entry.process, signal.SIGKILL)
@@ -128,6 +136,8 @@ class Nursery:
 
     async def _request(self, order: dict[str, Any], stderr: socket.socket, receipt: Callable[[], int]) -> None:
         async with self._turn:
+            if not self._sheltered:
+                self._dismiss()  # so that a failed move puts only one job at risk
             if self._process is None or self._process.poll() is not None:
                 self._process = await in_thread(self._open)
             with ExitStack() as stack:

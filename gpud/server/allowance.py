@@ -6,6 +6,7 @@ from gpuctl.units import MIB, format_size
 from gpuctl.wire import Refusal
 
 MAX_BUFFERED = 256 * MIB
+SMALL_REQUEST = 80 << 10  # a keeper's `begin` is at most this
 
 
 class Allowance:
@@ -15,6 +16,7 @@ class Allowance:
         self._turn = asyncio.Lock()
 
     def check(self) -> None:
+        """For large requests, and those with large replies. Starting and ending jobs must go on regardless."""
         if self.buffered > MAX_BUFFERED:
             why = f"cannot take the request: over {format_size(MAX_BUFFERED)} of yours is under way already"
             raise Refusal(why, "send fewer at a time, and read the replies", "limit")
@@ -23,4 +25,3 @@ class Allowance:
         """One piece of work for each round of the loop, so that a flood delays only its sender."""
         await self._turn.acquire()
         asyncio.get_running_loop().call_soon(self._turn.release)
-        self.check()

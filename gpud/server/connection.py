@@ -12,7 +12,7 @@ from typing import Any
 
 from gpuctl import wire
 from gpuctl.wire import Refusal
-from gpud.server.allowance import Allowance
+from gpud.server.allowance import SMALL_REQUEST, Allowance
 from gpud.server.peer import Peer
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,8 @@ class Connection:
                 self._inbox += data
                 arrived += len(data)
                 self._count()
-                self.allowance.check()
+                if len(self._inbox) > SMALL_REQUEST:
+                    self.allowance.check()
         finally:
             if stall:
                 stall.cancel()

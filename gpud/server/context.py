@@ -62,6 +62,7 @@ class Call:
         with suppress(asyncio.TimeoutError):
             await wait
         await self.connection.allowance.turn()
+        self.connection.allowance.check()
 
     async def user(self) -> str:
         return await self.parts.accounts.name(self.uid)

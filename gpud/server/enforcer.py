@@ -111,13 +111,15 @@ class Enforcer:
             self._priming = threading.Thread(target=self._containment.prime, daemon=True)
             self._priming.start()
 
-    def shelter(self, pid: int) -> None:
+    def shelter(self, pid: int) -> bool:
         """It may block. If it fails, the job still runs, but a restart of the service ends it."""
         try:
             if not self._obstacle:
                 self._containment.shelter(pid)
         except OSError as error:
             log.error("cannot move a keeper out of the daemon's cgroup: %s", error)
+            return False
+        return True
 
     async def admit(self, job: Job, process: Process) -> None:
         """Move a process that joins a job into that job's cgroup."""

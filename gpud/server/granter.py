@@ -16,6 +16,7 @@ from gpud.server.ledger import Ledger
 from gpud.settings import Settings
 
 SLOW_SECONDS = 3.0
+STALE_SECONDS = 0.25
 FIRST_RECHECK = 0.02  # of a GPU whose last job has not quite left it; it doubles up to `poll`
 
 
@@ -39,6 +40,7 @@ class Granter:
         self._recheck = FIRST_RECHECK
         self.gauges = Gauges()
         self._early: int | None = None  # what `next_event` was when the next round's reading was begun
+        self._early_at = 0.0
         ledger.listeners.append(self._on_record)
         ledger.before_sync = self._read_ahead
 
@@ -48,7 +50,7 @@ class Granter:
         awaited = any(isinstance(record, Queued) and record.spec.client for record in records)
         wanted = awaited or (state.queue and any(isinstance(record, Ended | Requeued) for record in records))
         if wanted and self._begun is None and self._early is None and self._prober.begin():
-            self._early = state.next_event
+            self._early, self._early_at = state.next_event, self._loop.time()
             self.wake()
 
     def _on_record(self, record: Record) -> None:
@@ -122,6 +124,7 @@ class Granter:
 
     async def _round(self) -> None:
         table, newcomers = self._table, set(self._audience.unjudged)
+        stale = self._early and self._loop.time() > self._early_at + STALE_SECONDS  # the sync was slow
         before_event, self._early, self._begun = self._early or table.state.next_event, None, self._loop.time()
         before_job = table.state.next_job
         slow = self._loop.call_later(SLOW_SECONDS, self._on_slow)
@@ -137,6 +140,9 @@ class Granter:
         self._ledger.record(readings.observe(table, reading, before_event, now))
         self.gauges.take_in(table.samples, now.wall)
         self._ledger.record(readings.news(table, now) + trespass.news(table, now))
+        if stale:
+            await self._round()
+            return
         schedule.expire_offers(table, now)
         self._ledger.record(conduct.review(table, now))
         offered, records = schedule.make_offers(table, now)

@@ -88,10 +88,15 @@ class Launcher:
 
     async def _try(self, job: Job, again: bool = True) -> str:
         """Why the keeper did not start the job, if it did not."""
+        attempt = job.attempt
+
+        def begun() -> bool:
+            return bool(job.lease) or job.attempt > attempt
+
         try:
             # The launch is on the journal's disk, which the loop waits for anyway.
             order = self._order(job) | stored_order(self.launches, job)
-            said = await self._nursery.start(order, partial(self._receipts.open, job), START_SECONDS)
+            said = await self._nursery.start(order, partial(self._receipts.open, job), START_SECONDS, begun)
         except TimeoutError:
             return f"its account, folder or log could not be reached in {format_time(START_SECONDS)}"
         except OSError as error:

@@ -72,6 +72,8 @@ async def answer(parts: Parts, connection: Connection, message: Message) -> Mess
             "run gpuctl on the host, outside the container or sandbox",
             "denied",
         )
+    if verb.access is Access.READ:
+        connection.allowance.check()
     call = Call(parts, connection)
     if verb.access is Access.ADMIN:
         await call.require_admin(f"cannot {name}: only admins may")

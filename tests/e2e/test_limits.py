@@ -1,8 +1,9 @@
 """Past each limit comes a clear refusal, and one user at all of them stops nobody else."""
 
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
+from gpud.core.model import Demand, Spec
 from tests.support.harness import GPUCTL, Wire, as_user, assert_refused, line_from, need_root, until
 
 GREEDY = as_user(64001, 64100)
@@ -84,3 +85,22 @@ def test_past_a_limit_is_a_refusal_that_names_it(gpud):
     huge = gpud.run([*roomy, GPUCTL, "submit", "true"], env=gpud.env | {"X": "x" * 100_000})
     assert_refused(huge, 2, "commands and environment come to 4M")
     assert gpud.job(1) is None
+
+
+def test_jobs_start_and_end_while_their_owner_is_over_the_allowance(gpud):
+    gpud.prefix = [sys.executable, "-c", LOWERED]
+    first = gpud.start(1).gated()
+    for _ in range(10):
+        gpud.submit("sh", "-c", "echo >>ran", "x" * 60_000)
+    with ExitStack() as stack:
+        while "ok" in gpud.call("stats"):
+            stack.enter_context(Wire(gpud.socket)).send({"v": 1, "verb": "ls", "fresh": False})
+        gpud.open_gate(first)
+        until(lambda: (ran := gpud.folder / "ran").exists() and len(ran.read_text()) == 10, "all to run")
+
+
+def test_a_refused_request_leaves_nothing_in_memory():
+    demand = Demand(types=("x" * 2000,))
+    before = sys.getrefcount(demand)
+    Spec("key", "run", 0, "root", demand, None)
+    assert sys.getrefcount(demand) == before

@@ -108,17 +108,19 @@ from gpud.server.enforcer import Enforcer
 def shelter(self, pid):
     while "(gpud-nursery) S" not in open(f"/proc/{pid}/stat").read():
         time.sleep(0.01)
-    open("left-behind", "w").write(open(f"/proc/{pid}/task/{pid}/children").read())
+    with open("moves", "a") as moves:
+        print("children:", *open(f"/proc/{pid}/task/{pid}/children").read().split(), file=moves)
+        return moves.tell() > len("children:\\n")  # the first fails
 Enforcer.shelter = shelter
 del sys.argv[1]
 cli.main()
 """
 
 
-def test_no_keeper_is_forked_before_the_nursery_has_left_the_service(gpud):
+def test_no_keeper_is_forked_before_the_nursery_is_moved_and_a_failed_move_is_tried_again(gpud):
     gpud.prefix = [sys.executable, "-c", SLOW_SHELTER]
-    gpud.ok("wait", gpud.start(1).submit("true"))
-    assert (gpud.folder / "left-behind").read_text() == ""
+    gpud.ok("wait", gpud.start(3).submit("--array", "1-6", "true"))
+    assert (gpud.folder / "moves").read_text() == "children:\n" * 2
 
 
 def title(pid):
