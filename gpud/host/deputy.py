@@ -104,9 +104,9 @@ class Nursery:
             self._process = None
 
     async def start(
-        self, order: dict[str, Any], receipt: Callable[[], int], patience: float, begun: Callable[[], bool]
+        self, order: dict[str, Any], receipt: Callable[[], int], patience: float, spared: Callable[[], bool]
     ) -> str:
-        """What a new keeper says until it closes its stderr. One that has not `begun` in time is killed."""
+        """What a new keeper says until it closes its stderr. A slow one is killed, unless it is `spared`."""
         loop, said = asyncio.get_running_loop(), bytearray()
         ours, theirs = socket.socketpair()
         ours.setblocking(False)
@@ -118,15 +118,17 @@ class Nursery:
                 said.extend(data)
 
         self._starting += 1
+        listening = asyncio.ensure_future(listen())
         try:
-            await asyncio.wait_for(listen(), patience)
-        except asyncio.TimeoutError:
-            if begun():
-                return ""
-            # Its stderr is still open, so it lives, and the pid is its own.
-            if (pid := said.partition(b"\n")[0]).isdigit() and (entry := procfs.stat(int(pid))):
-                pidfd.send(entry.process, signal.SIGKILL)
-            raise TimeoutError from None
+            while not (await asyncio.wait([listening], timeout=patience))[0]:
+                if not spared():
+                    # Its stderr is still open, so it lives, and the pid is its own.
+                    if (pid := said.partition(b"\n")[0]).isdigit() and (entry := procfs.stat(int(pid))):
+                        pidfd.send(entry.process, signal.SIGKILL)
+                    listening.cancel()
+                    await asyncio.wait([listening])
+                    raise TimeoutError
+            listening.result()
         finally:
             self._starting, self._used = self._starting - 1, procfs.now().uptime
             ours.close()

@@ -132,6 +132,9 @@ async def begin(call: Call, request: requests.Begin) -> Message:
     async with parts.starting:
         if (job.state, job.attempt) == ("queued", request.attempt):
             await leasing.start(call, job, (call.process,), command.process, request.shown)
+    if parts.table.unwritable and job.state == "queued":
+        # A write that failed may be on disk all the same. The next daemon would then expect this keeper.
+        raise Refusal(f"cannot start job {job.id} yet: {parts.table.unwritable}", "ask again", "down")
     if not _is_kept_by_caller(call, job):
         parts.granter.wake()
         return {"granted": False}

@@ -50,7 +50,7 @@ class Launcher:
         self._socket, self._spawn = socket, spawn
         self.launches, self._receipts = Launches(state), Receipts(state)
         self._starting: set[tuple[int, int]] = set()  # ids and attempts
-        self._stale_receipts = True
+        self._stale_receipts, self._disk_failed_until = True, 0.0
         ledger.listeners.append(self._on_record)
 
     def _on_record(self, record: Record) -> None:
@@ -68,6 +68,8 @@ class Launcher:
 
     def tick(self) -> None:
         self._nursery.rest()
+        if self._table.unwritable:  # keepers wait that out, and then need a moment to ask again
+            self._disk_failed_until = procfs.now().uptime + 10
         if self._stale_receipts and not self._table.unwritable:
             self._stale_receipts = False
             self._receipts.collect(self._table.state.jobs)
@@ -90,13 +92,13 @@ class Launcher:
         """Why the keeper did not start the job, if it did not."""
         attempt = job.attempt
 
-        def begun() -> bool:
-            return bool(job.lease) or job.attempt > attempt
+        def spared() -> bool:
+            return bool(job.lease) or job.attempt > attempt or procfs.now().uptime < self._disk_failed_until
 
         try:
             # The launch is on the journal's disk, which the loop waits for anyway.
             order = self._order(job) | stored_order(self.launches, job)
-            said = await self._nursery.start(order, partial(self._receipts.open, job), START_SECONDS, begun)
+            said = await self._nursery.start(order, partial(self._receipts.open, job), START_SECONDS, spared)
         except TimeoutError:
             return f"its account, folder or log could not be reached in {format_time(START_SECONDS)}"
         except OSError as error:

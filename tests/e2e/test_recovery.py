@@ -96,7 +96,8 @@ def test_jobs_come_through_the_removal_of_the_sockets_folder(gpud):
 def test_a_command_typed_during_a_restart_waits_for_it(gpud):
     gpud.start(1).stop()
     early = gpud.spawn("run", "true")
-    until(lambda: "nanosleep" in Path(f"/proc/{early.pid}/wchan").read_text() or early.poll() is not None)
+    naps = ("nanosleep", "select", "poll_schedule")  # which it is depends on Python's version
+    until(lambda: any(nap in Path(f"/proc/{early.pid}/wchan").read_text() for nap in naps) or early.poll() is not None)
     gpud.start()
     assert early.wait() == 0
 

@@ -123,6 +123,33 @@ def test_no_keeper_is_forked_before_the_nursery_is_moved_and_a_failed_move_is_tr
     assert (gpud.folder / "moves").read_text() == "children:\n" * 2
 
 
+FALSE_ALARM = """
+import sys
+from gpud import cli
+from gpud.store.store import Store
+real, failed = Store.append, []
+def append(self, batch):
+    if not failed:
+        real(self, batch)
+    if failed or "Started" in repr(batch):
+        failed.append(batch)
+        raise OSError(5, "Input/output error")
+Store.append = append
+del sys.argv[1]
+cli.main()
+"""
+
+
+def test_a_start_that_reached_the_disk_despite_an_error_still_runs_after_a_crash(gpud):
+    gpud.prefix = [sys.executable, "-c", FALSE_ALARM]
+    gpud.start(1).submit(*COUNT)
+    until(lambda: "cannot be written" in gpud.ok("ls"), "the start to fail")
+    gpud.kill()
+    gpud.prefix = []
+    gpud.start().ok("wait", 1)
+    assert ran(gpud) == [1]
+
+
 def title(pid):
     try:
         with open(f"/proc/{pid}/cmdline", "rb") as file:

@@ -73,7 +73,7 @@ class Nursery:
     def rest(self):
         pass
 
-    async def start(self, brief, receipt, patience, begun):
+    async def start(self, brief, receipt, patience, spared):
         loop, disk, receipts = self._world.host.loop, self._world.disk, []
         await loop.in_thread(lambda: None)
         with suppress(OSError):

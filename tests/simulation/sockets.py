@@ -129,7 +129,7 @@ class Link:
         if error := message.get("error"):
             world.trace.event(f"refusal: {error['code']}", f"{self._proc}: {error['message']}")
             world.witness.require(error["code"] not in ("internal", "protocol"), "no fault", error["message"])
-            raise Refusal(**error)
+            raise Away(error["message"]) if error["code"] == "down" else Refusal(**error)
         world.trace.event(verb, f"{self._proc}: {message['ok']}")
         world.answered()
         return message["ok"]
