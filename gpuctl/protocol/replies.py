@@ -32,7 +32,12 @@ class _FromTarget(_WithMentions, total=False):
     target: str  # added by a client that asked with --on
 
 
-class Demand(TypedDict):
+class _DemandExtras(TypedDict, total=False):
+    suspendable: bool  # releases before 0.3.0 send neither of these
+    idle: float | None
+
+
+class Demand(_DemandExtras):
     gpus: int
     gpus_max: int | None
     gpu_ids: list[int | str] | None
@@ -110,7 +115,27 @@ class _Prospect(TypedDict, total=False):
     passable_until: float | None  # until when smaller jobs may start before it
 
 
-class _JobExtras(_FromTarget, _Prospect, total=False):
+class Suspension(TypedDict):
+    """Where a job's GPU state is. The job's `reason` says why, and what it waits for."""
+
+    step: str  # "suspending", "suspended" or "resuming"
+    cause: str  # "request", "idle", "preemption", "booking" or "slice"
+    gpu: int  # the one that it goes on with
+    memory: int  # bytes
+    progress: float | None  # from 0 to 1, while memory moves
+    wanted: bool  # it is in line to go on
+
+
+class _OfSuspending(TypedDict, total=False):
+    """Releases before 0.3.0 send none of these."""
+
+    suspended: float | None  # since when, from the end of its save to the end of its restore
+    suspension: Suspension | None
+    suspensions: list[Stint]  # the times for which it was suspended and had no GPU, with the one under way
+    cannot_suspend: str | None  # of a running job that gpud may suspend by itself: why it could not now
+
+
+class _JobExtras(_FromTarget, _Prospect, _OfSuspending, total=False):
     begin: float | None  # release 0.1.0 does not send this or the next two
     waited_for: str | None  # why it waited, once it has started
     time_left: float | None
@@ -165,7 +190,11 @@ class GpuProcess(TypedDict):
     job: int | None
 
 
-class Gpu(_FromTarget):
+class _GpuExtras(_FromTarget, total=False):
+    suspended: list[int]  # the jobs that will go on with it; releases before 0.3.0 do not send this
+
+
+class Gpu(_GpuExtras):
     host: str
     index: int
     slice: int | None
@@ -248,7 +277,23 @@ class SiteRules(TypedDict):
     short_time: float | None
 
 
-class Limits(TypedDict):
+class SuspendRules(TypedDict):
+    """The settings under [suspend], and whether they can be applied."""
+
+    jobs: str  # "marked", "all" or "none"
+    ram: int
+    ram_used: int
+    slice: float
+    max_wait: float
+    driver: str | None  # its version
+    problem: str | None  # why gpud suspends nothing by itself
+
+
+class _LimitsExtras(TypedDict, total=False):
+    suspend: SuspendRules  # releases before 0.3.0 do not send it
+
+
+class Limits(_LimitsExtras):
     """The reply to `limits`."""
 
     host: str
@@ -272,6 +317,7 @@ class Causes(TypedDict):
 class _ListingExtras(TypedDict, total=False):
     reservations: list[Reservation]  # those that are not over
     causes: Causes
+    suspend: SuspendRules  # releases before 0.3.0 do not send it
     history_problem: str | None
     enforce: str
     nodes: list[list[str]]  # only on Slurm: a row of the table for each node and model
@@ -295,6 +341,13 @@ class Shown(TypedDict):
 
     now: float
     job: Job
+
+
+class Moved(Shown):
+    """The reply to `suspend` and `resume`."""
+
+    changed: bool  # false if it was so already
+    warnings: list[str]
 
 
 class HistoryPage(TypedDict):
@@ -342,6 +395,8 @@ class WaitHistogram(TypedDict):
 
 class _StatsExtras(TypedDict, total=False):
     history_problem: str | None  # release 0.1.0 does not send it
+    suspensions: dict[str, int]  # by cause. Releases before 0.3.0 send neither this nor the next
+    suspend_failures: dict[str, int]  # of "suspend" and of "resume"
 
 
 class Stats(_StatsExtras):
@@ -366,7 +421,11 @@ class Standing(_StandingExtras):
     kept: bool
 
 
-class Cancelled(Standing):
+class _CancelledExtras(TypedDict, total=False):
+    cannot_save: list[str]  # the jobs and tasks that are ended while suspended, such as "12.3"
+
+
+class Cancelled(Standing, _CancelledExtras):
     """The reply to `cancel`."""
 
     ref: str
@@ -374,7 +433,7 @@ class Cancelled(Standing):
     was_live: bool
 
 
-class CancelledMine(TypedDict):
+class CancelledMine(_CancelledExtras):
     jobs: list[int]
     kept: bool
 

@@ -132,6 +132,8 @@ class Sample:
     energy: float | None = None  # joules since the driver was loaded
     compute_mode: ComputeMode = "default"  # "exclusive" lets one process at a time compute on it
     fabric_problem: str | None = None
+    persistent: bool | None = None  # whether persistence mode is on
+    mps: bool = False  # a process computes on it through MPS
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,6 +142,7 @@ class Reading:
 
     samples: tuple[Sample, ...] = ()
     problem: str | None = None
+    driver: str | None = None  # its version
 
 
 @dataclass(frozen=True, slots=True)
