@@ -7,7 +7,7 @@ import ctypes
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -18,6 +18,7 @@ from gpuctl.client import connection, following, linux, options
 from gpuctl.client.batch import submitting
 from gpuctl.client.daemons import LocalBackend
 from gpuctl.client.job_request import JobRef, JobRequest
+from gpuctl.client.notes import warning
 from gpuctl.client.variables import job_variables, thread_counts, without_job
 from gpuctl.client.waiting import Ticket
 from gpuctl.errors import CudaInitialised, Refused, UsageError, WaitTimeout, translated
@@ -80,6 +81,20 @@ class Job:
         with translated():
             outcome = parallel.at_once(_refs(self), lambda ref: backends.find(ref.target).cancel(ref, force=force))
             outcome.require_all()
+
+    def suspend(self) -> None:
+        """Begin to move its GPU state to RAM. `info().suspended` is set once that is done."""
+        self._move(lambda ref: backends.find(ref.target).suspend(ref))
+
+    def resume(self) -> None:
+        """Put it in line for its GPU. `info().suspended` is None once it runs again."""
+        self._move(lambda ref: backends.find(ref.target).resume(ref))
+
+    def _move(self, ask: Callable[[JobRef], replies.Moved]) -> None:
+        with translated():
+            for ref in _refs(self):
+                for text in ask(ref)["warnings"]:
+                    terminal.show_note(warning(text))
 
 
 def _refs(job: Job) -> list[JobRef]:
@@ -231,6 +246,8 @@ def submit(
     priority: int = 0,
     time: Time | None = None,
     preemptible: bool = False,
+    suspendable: bool = False,
+    idle: Time | None = None,
     signal: str | None = None,
     grace: Time | None = None,
     max_wait: Time | None = None,

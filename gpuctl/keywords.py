@@ -147,6 +147,7 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "ram": _size,
     "res": _needs,
     "priority": lambda value: whole(value, least=-MAX_NUMBER),
+    "idle": seconds,
     "time": seconds,
     "grace": seconds,
     "max_wait": seconds,

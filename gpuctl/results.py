@@ -20,6 +20,7 @@ class GpuInfo:
     jobs: list[int]
     processes: list[dict[str, Any]]
     target: str | None = None
+    suspended: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class JobInfo:
     begin: float | None = None
     waited_for: str | None = None
     time_left: float | None = None
+    suspended: float | None = None
 
     @property
     def ok(self) -> bool:

@@ -43,6 +43,10 @@ def show_note(note: Note) -> None:
 
 
 def complain(refusal: Refusal) -> None:
+    if refusal.code == "protocol":  # `run` and `request` use no backend, so this may be in an old daemon's own words
+        from gpuctl.client.daemons import if_too_old_for_demand
+
+        refusal = if_too_old_for_demand(refusal, target)
     write(Refusal(_unmarked(refusal.message), _unmarked(refusal.hint)).explain("gpuctl") + "\n")
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from gpuctl import terminal
-from gpuctl.cli import booking, cancelling, draining, following, reporting
+from gpuctl.cli import booking, cancelling, draining, following, reporting, suspending
 from gpuctl.cli import ids as job_ids
 from gpuctl.cli.dispatch import dispatch
 from gpuctl.client import history, linux, options, when
@@ -214,6 +214,32 @@ def cancel(
     outcomes = cancelling.by_id(jobs, force), cancelling.bookings(bookings)
     if not all(outcomes):
         raise typer.Exit(1)
+
+
+@app.command()
+def suspend(
+    ids: Annotated[list[str], typer.Argument(metavar="ID...")],
+    wait: Annotated[bool, typer.Option("--wait", help="Return when they are suspended.")] = False,
+    on: On = None,
+) -> None:
+    """Move the GPU state of running jobs to RAM, and free their GPUs.
+
+    A suspended job keeps its processes, terminal and log, and its time limit stops. `gpuctl resume` lets it go on.
+    """
+    raise typer.Exit(suspending.suspend(job_ids.refs(ids, on), wait))
+
+
+@app.command()
+def resume(
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="Default: the job that this runs in.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Return when they run again.")] = False,
+    on: On = None,
+) -> None:
+    """Put suspended jobs in line to go on, each with the GPU that it had."""
+    refs = job_ids.refs(ids, on) if ids else [suspending.this_job(on)]
+    raise typer.Exit(suspending.resume(refs, wait))
 
 
 @app.command()

@@ -60,6 +60,14 @@ class Backend:
     def update(self, ref: JobRef, change: Change) -> None:
         raise self.unsupported("update")
 
+    def suspend(self, ref: JobRef) -> replies.Moved:
+        """Begin to move the job's GPU state to RAM. It returns at once."""
+        raise self.unsupported("suspend")
+
+    def resume(self, ref: JobRef) -> replies.Moved:
+        """Put a suspended job in line for its GPU. It returns at once."""
+        raise self.unsupported("resume")
+
     def drain(self, gpus: list[str], *, every: bool, off: bool, reason: str) -> replies.Drained:
         raise self.unsupported("drain")
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gpuctl.protocol.replies import Message
 
 _NOT_KNOWN = ("`verb` must be one of", "has the unknown field")  # as release 0.1.0 words it
+_NEW_OPTIONS = ("suspendable", "idle")  # of a demand; releases before 0.3.0 do not know them
 
 
 class DaemonBackend(Backend):
@@ -36,13 +37,13 @@ class DaemonBackend(Backend):
         except connection.Unanswered as away:
             raise maybe_queued(away, self.target) from None
         except Refusal as refusal:
-            if "begin" in fields.get("batch", ()):
+            if "begin" in fields.get("batch", ()) and not _unknown_option(refusal):
                 raise if_too_old(refusal, "use --begin", self.target) from None
-            raise
+            raise if_too_old_for_demand(refusal, self.target) from None
         return accepted(standing, self.target, on_note)
 
     def _call_new(self, what: str, verb: str, fields: Message) -> Any:
-        """For a request that release 0.1.0 cannot read. `what` says what it is for."""
+        """For a request that an earlier release cannot read. `what` says what it is for."""
         try:
             return self._call_with_key(verb, fields) if "key" in fields else self._call(verb, fields)
         except connection.Unanswered as away:
@@ -71,6 +72,14 @@ class DaemonBackend(Backend):
 
     def update(self, ref: JobRef, change: Change) -> None:
         self._call("update", ref.fields() | vars(change))
+
+    def suspend(self, ref: JobRef) -> replies.Moved:
+        reply: replies.Moved = self._call_new(f"suspend job {ref}", "suspend", ref.fields())
+        return reply
+
+    def resume(self, ref: JobRef) -> replies.Moved:
+        reply: replies.Moved = self._call_new(f"resume job {ref}", "resume", ref.fields())
+        return reply
 
     def drain(self, gpus: list[str], *, every: bool, off: bool, reason: str) -> replies.Drained:
         reply: replies.Drained = self._call("drain", {"gpus": gpus, "all": every, "off": off, "reason": reason})
@@ -254,6 +263,19 @@ def if_too_old(refusal: Refusal, what: str, target: str | None) -> Refusal:
         return refusal
     daemon = f"gpud on {target}" if target else "this machine's gpud"
     return Refusal(f"cannot {what}: {daemon} is too old for that", "ask an admin to upgrade and restart it", "protocol")
+
+
+def _unknown_option(refusal: Refusal) -> str | None:
+    for name in _NEW_OPTIONS:
+        if f"has the unknown field {name!r}" in refusal.message:
+            return f"--{name}"
+    return None
+
+
+def if_too_old_for_demand(refusal: Refusal, target: str | None) -> Refusal:
+    """As `if_too_old`, if the daemon did not know an option of a job."""
+    option = _unknown_option(refusal)
+    return if_too_old(refusal, f"use {option}", target) if option else refusal
 
 
 def maybe_queued(away: Refusal, target: str | None) -> Refusal:

@@ -7,6 +7,7 @@ from gpuctl.client import connection
 from gpuctl.client.backend import Backend
 from gpuctl.client.job_request import JobRef
 from gpuctl.protocol.replies import Job
+from gpuctl.protocol.units import is_whole
 from gpuctl.protocol.wire import TIME_LIMIT_STATUS, Refusal
 
 RETRY_SECONDS = 0.2
@@ -26,6 +27,13 @@ def look_again(backend: Backend, ref: JobRef, last: Job, wait: float) -> Job:
         if backend.target:
             return {**last, "reason": refusal.message}
         return last
+
+
+def enclosing_job() -> JobRef | None:
+    """The job of this machine's daemon that this process runs in, if any."""
+    id = os.environ.get("GPUD_JOB_ID", "")
+    is_of_slurm = id == os.environ.get("SLURM_JOB_ID") and "GPUD_JOB_KEY" not in os.environ
+    return JobRef(int(id)) if is_whole(id) and not is_of_slurm else None
 
 
 def log_path(job: Job, verb: str = "read the log of") -> bytes:

@@ -62,6 +62,8 @@ class JobRequest:
     res: Sequence[tuple[str, int]] = ()
     priority: int = 0
     preemptible: bool = False
+    suspendable: bool = False
+    idle: float | None = None
     time: float | None = None
     signal: tuple[int, float] | None = None  # its number, and how long before the time limit
     grace: float | None = None
@@ -150,6 +152,8 @@ class JobRequest:
             "cpus": self.cpus,
             "ram": self.ram,
             "preemptible": self.preemptible,
+            "suspendable": self.suspendable or None,  # releases before 0.3.0 refuse the field, even if it is false
+            "idle": self.idle,
         }
         return {name: value for name, value in demand.items() if value not in (None, (), [])}
 

@@ -201,6 +201,13 @@ DEMAND = (
     Option("--res", "Set aside something that the admin has named. May be repeated.", "NAME[=N]", needs, many=True),
     Option("--priority", "Higher goes first, among your own jobs. Default: 0.", "N", integer),
     Option("--preemptible", "Use idle GPUs beyond your limits, and make way when they are needed."),
+    Option("--suspendable", "gpud may move its GPU state to RAM for a while, so that another job can run."),
+    Option(
+        "--idle",
+        "Its own idle limit: when another job needs its GPU, it is suspended if it may be, else ended.",
+        "TIME",
+        parse_time,
+    ),
     Option("--time", "End the job after this long, such as 90s, 1h30m or 2d.", "TIME", parse_time),
     Option("--signal", "Send a warning signal this long before the time limit.", "USR1@10m", _warning),
     Option("--grace", "The time from SIGTERM to SIGKILL when the job is ended.", "TIME", parse_time),

@@ -96,6 +96,16 @@ def title(job: Job) -> str:
     return job["name"] or command_line(job["command"])
 
 
+def state(job: Job) -> str:
+    """As people are shown it. In JSON, a job that is suspended is still running."""
+    suspension = job.get("suspension")
+    if not suspension or job["state"] != "running":
+        return job["state"]
+    if suspension["progress"] is None or suspension["step"] == "suspended":
+        return suspension["step"]
+    return f"{suspension['step']} {suspension['progress']:.0%}"
+
+
 def waited(job: Job, now: float) -> float:
     """Its seconds in the queue. Earlier attempts' running time does not count, nor the time before its --begin."""
     since = max(job["submitted"], job.get("begin") or 0)

@@ -22,6 +22,8 @@ from gpuctl.remote.targets import Target
 
 _INSTEAD = {
     "retry": "submit it again",
+    "suspend": "Slurm cannot free a running job's GPU; let the job save its work, and cancel it",
+    "resume": "gpuctl suspends no job there; an admin undoes Slurm's own suspension with `scontrol resume`",
     "drain": "an admin uses `scontrol update NodeName=NAME State=DRAIN` there",
     "reserve": "see its reservations with `scontrol show reservation` there; only Slurm's admins make them",
     "limits": "use `sacctmgr show assoc` and `sshare` there",

@@ -24,6 +24,8 @@ _REFUSED = {
     "res": "use --slurm-arg=--licenses=NAME:N",
     "priority": "use --slurm-arg=--nice=N",
     "preemptible": "name a partition or QOS that is, as in --slurm-arg=--qos=NAME",
+    "suspendable": "Slurm cannot free a running job's GPU; leave it out",
+    "idle": "Slurm reclaims no idle job; limit it with --time",
     "grace": "the site sets it, as KillWait; --signal gives an earlier warning",
     "webhook": "use --mail",
     "tty": "use `gpuctl shell`, inside tmux",
@@ -101,7 +103,7 @@ def check(target: Target, verb: str, request: JobRequest) -> None:
     """Refuse, by name, any option that Slurm cannot honour."""
     for name, hint in _REFUSED.items():
         value = getattr(request, name)
-        if value or (value == 0 and name in ("grace", "max_util")):
+        if value or (value == 0 and name in ("grace", "max_util", "idle")):
             raise cannot("--" + name.replace("_", "-"), hint)
     gpus, most = request.gpu_range
     if most not in (None, gpus):

@@ -97,6 +97,7 @@ _WRITERS: dict[str, Callable[[Any], str]] = {
     "window": _time,
     "ram": _size,
     "res": lambda need: f"{need[0]}={need[1]}",
+    "idle": _time,
     "time": _time,
     "signal": lambda signal: f"{signal[0]}@{_time(signal[1])}",
     "grace": _time,

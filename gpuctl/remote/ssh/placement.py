@@ -38,7 +38,10 @@ def survey(hosts: list[Host], verb: str, request: JobRequest, on_note: OnNote) -
     """The hosts that could ever run the job, in the pool's order."""
 
     def fit(host: Host) -> replies.Fit:
-        reply: replies.Fit = host.ask("fit", orders.order(host.target, verb, request))
+        try:
+            reply: replies.Fit = host.ask("fit", orders.order(host.target, verb, request))
+        except Refusal as refusal:
+            raise daemons.if_too_old_for_demand(refusal, host.name) from None
         return reply
 
     outcome = at_once(hosts, fit)
