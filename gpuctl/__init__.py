@@ -13,6 +13,7 @@ __all__ = [
     "UsageError",
     "WaitTimeout",
     "lease",
+    "resume",
     "status",
     "submit",
 ]
@@ -21,6 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuctl.api import Job, Lease, lease, status, submit
     from gpuctl.errors import CudaInitialised, Error, Refused, Unavailable, UsageError, WaitTimeout
+    from gpuctl.notebooks import resume
     from gpuctl.results import GpuInfo, JobInfo, Status
 
     __version__: str
@@ -32,6 +34,10 @@ else:
             from gpuctl.protocol.wire import RELEASE
 
             return RELEASE
+        if name in ("resume", "load_ipython_extension", "unload_ipython_extension"):
+            from gpuctl import notebooks
+
+            return getattr(notebooks, name)
         if name not in __all__:
             raise AttributeError(f"module 'gpuctl' has no attribute {name!r}")
         from gpuctl import api, errors, results

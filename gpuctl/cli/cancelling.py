@@ -38,7 +38,16 @@ def by_id(refs: list[JobRef], force: bool) -> bool:
             terminal.say(f"its owner can run `gpuctl release --job {id}`, an admin `gpuctl cancel --force {id}`")
         elif not job["kept"]:
             terminal.say(f"job {id} is being ended{_UNKEPT}")
+        _warn_of_unsaved(job.get("cannot_save", []), ref.target)
     return not failed
+
+
+def _warn_of_unsaved(refs: list[str], target: str | None) -> None:
+    names = [f"{target}:{ref}" if target else ref for ref in refs]
+    if len(names) == 1:
+        terminal.say(f"job {names[0]} is suspended, so it has no chance to save its work")
+    elif names:
+        terminal.say(f"jobs {', '.join(names)} are suspended, so they have no chance to save their work")
 
 
 def bookings(refs: list[ids.BookingRef]) -> bool:
@@ -75,12 +84,15 @@ def mine(backend: Backend, *, queued: bool, name: str | None, dry_run: bool, for
     jobs.sort(key=lambda job: (bool(job["started"]), -job["id"]))
     there = f" on {backend.target}" if backend.target else ""
     if dry_run:
-        lines = (f"{text.ref(job)}  {job['state']}  {text.title(job)}" for job in reversed(jobs))
+        lines = (f"{text.ref(job)}  {text.state(job)}  {text.title(job)}" for job in reversed(jobs))
         terminal.emit("".join(printable(line) + "\n" for line in lines))
         terminal.say(f"would cancel {count(len(jobs), 'job')}{there}")
         return
     done, kept = 0, True
+    unsaved: list[str] = []
     for at in range(0, len(jobs), BATCH):
         reply = backend.cancel_mine([job["id"] for job in jobs[at : at + BATCH]], queued=queued, force=force)
         done, kept = done + len(reply["jobs"]), reply["kept"]
+        unsaved += reply.get("cannot_save", [])
     terminal.say(f"cancelled {count(done, 'job')}{there}" + ("" if kept else _UNKEPT))
+    _warn_of_unsaved(unsaved, backend.target)

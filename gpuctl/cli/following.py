@@ -95,7 +95,7 @@ def attach(backend: Backend, ref: JobRef, job: Job) -> None:
 
 def _status(job: Job) -> str:
     detail = text.progress(job["tasks"]) if job["tasks"] and job["started"] else job["reason"]
-    return f"job {text.ref(job)} is {job['state']}" + (f": {detail}" if detail else "")
+    return f"job {text.ref(job)} is {text.state(job, with_progress=False)}" + (f": {detail}" if detail else "")
 
 
 def wait(refs: list[JobRef]) -> int:

@@ -11,9 +11,10 @@ from prometheus_client.registry import Collector
 from gpuctl import terminal
 from gpuctl.client.daemons import LocalBackend
 from gpuctl.client.options import port_number
-from gpuctl.protocol.replies import Gpu, Job, Listing, Stats, WaitingOfUser
+from gpuctl.protocol.replies import Gpu, Job, Listing, Stats, SuspendRules, WaitingOfUser
 from gpuctl.protocol.wire import Refusal
 from gpuctl.views.listing import gpu_label
+from gpuctl.views.text import step
 
 GPU_STATES = ("free", "leased", "shared", "reserved", "busy", "stuck", "drained", "faulty")
 REPLY_SECONDS = 4.0  # twice this is within a scrape's default time-out
@@ -53,8 +54,10 @@ def _of_gpus(gpus: list[Gpu]) -> Iterator[Metric]:
 
 
 def _of_users(jobs: list[Job], waiting: dict[str, WaitingOfUser]) -> Iterator[Metric]:
-    leases = [job for job in jobs if job["started"] and not job["tasks"]]
-    users = sorted({job["user"] for job in leases} | waiting.keys())
+    started = [job for job in jobs if job["started"] and not job["tasks"]]
+    leases = [job for job in started if step(job) != "suspended"]
+    suspended = [job for job in started if step(job) == "suspended"]
+    users = sorted({job["user"] for job in started} | waiting.keys())
 
     def summed(name: str, help: str, weights: Iterable[tuple[str, int]]) -> Metric:
         sums = dict.fromkeys(users, 0)
@@ -63,10 +66,11 @@ def _of_users(jobs: list[Job], waiting: dict[str, WaitingOfUser]) -> Iterator[Me
         return _family(name, help, ["user"], (([user], number) for user, number in sums.items()))
 
     idle = [job for job in leases if job["idle"]]
-    yield summed("leases", "Running jobs.", ((job["user"], 1) for job in leases))
+    yield summed("leases", "Running jobs that are not suspended.", ((job["user"], 1) for job in leases))
     yield summed("leased_gpus", "GPUs that running jobs hold.", ((job["user"], len(job["gpus"])) for job in leases))
     yield summed("idle_leases", "Running jobs that have been warned as idle.", ((job["user"], 1) for job in idle))
     yield summed("idle_gpus", "GPUs that idle jobs hold.", ((job["user"], len(job["gpus"])) for job in idle))
+    yield summed("suspended_jobs", "Jobs whose GPU state is in RAM.", ((job["user"], 1) for job in suspended))
     yield summed("waiting_jobs", "Jobs and tasks that wait.", ((user, own["jobs"]) for user, own in waiting.items()))
     longest = (([user], own["longest"]) for user, own in waiting.items())
     yield _family("longest_wait_seconds", "The age of the oldest job in line.", ["user"], longest)
@@ -86,8 +90,18 @@ def _of_daemon(listing: Listing, stats: Stats) -> Iterator[Metric]:
     for name, help, label, counts in (
         ("jobs_ended_total", "Jobs and tasks that have ended.", "state", stats["ended"]),
         ("gpu_troubles_total", "Times that a GPU got into trouble.", "kind", stats["troubles"]),
+        ("suspensions_total", "Times that a job was suspended.", "cause", stats.get("suspensions", {})),
+        ("suspend_failures_total", "Suspends and resumes that failed.", "step", stats.get("suspend_failures", {})),
     ):
         yield _family(name, help, [label], (([key], number) for key, number in counts.items()))
+
+
+def _of_suspending(rules: SuspendRules | None) -> Iterator[Metric]:
+    can_suspend = rules and rules["jobs"] != "none" and not rules["problem"]
+    yield _flag("can_suspend", "1 while gpud may suspend jobs by itself.", can_suspend)
+    if rules:
+        yield _family("suspended_ram_bytes", "RAM that suspended jobs take.", (), [((), rules["ram_used"])])
+        yield _family("suspended_ram_limit_bytes", "The most that they may take.", (), [((), rules["ram"])])
 
 
 class _Gpud(Collector):
@@ -105,6 +119,7 @@ class _Gpud(Collector):
             yield from _of_gpus(listing["gpus"])
             yield from _of_users(listing["jobs"], stats["waiting"])
             yield from _of_daemon(listing, stats)
+            yield from _of_suspending(listing.get("suspend"))
         yield _flag("up", "1 if the daemon answered.", self.refusal is None)
 
 

@@ -56,13 +56,8 @@ def _move(refs: list[JobRef], ask: Callable[[JobRef], Moved], follow: Callable[[
     return status
 
 
-def _step(job: Job) -> str | None:
-    suspension = job.get("suspension")
-    return suspension["step"] if suspension else None
-
-
 def _tell_suspending(ref: JobRef, reply: Moved) -> None:
-    if _step(reply["job"]) == "suspended":
+    if text.step(reply["job"]) == "suspended":
         terminal.say(f"job {ref} is suspended already; `gpuctl resume {ref}` lets it go on")
     else:
         terminal.say(f"job {ref} is being suspended; `gpuctl resume {ref}` lets it go on")
@@ -85,7 +80,7 @@ def _follow(ref: JobRef, job: Job, is_over: Callable[[Job], bool]) -> Job:
     try:
         while job["ended"] is None and not is_over(job):
             # Only a line that is redrawn has the percentage: a log would get a line for each.
-            state = text.state(job) if line.live else _step(job) or job["state"]
+            state = text.state(job, with_progress=line.live)
             line.show(f"job {ref} is {state}" + (f": {job['reason']}" if job["reason"] else ""))
             time.sleep(POLL_SECONDS)
             job = look_again(backend, ref, job, 0)
@@ -105,15 +100,15 @@ def _await_suspended(ref: JobRef, reply: Moved) -> None:
 
     def was_suspended(job: Job) -> bool:
         """It may have been resumed again between two looks."""
-        return _step(job) == "suspended" or len(job["suspensions"]) > times_before
+        return text.step(job) == "suspended" or len(job["suspensions"]) > times_before
 
-    job = _follow(ref, reply["job"], lambda job: was_suspended(job) or _step(job) is None)
+    job = _follow(ref, reply["job"], lambda job: was_suspended(job) or text.step(job) is None)
     if job["state"] != "running":
         raise _ended("suspend", ref, job)
     if not was_suspended(job):
         why = _why_it_failed(ref, reply["now"])
         raise Refusal(f"cannot suspend job {ref}: {why}", f"it runs on; see its events with `gpuctl show {ref}`")
-    if _step(job) == "suspended":
+    if text.step(job) == "suspended":
         terminal.say(f"job {ref} is suspended; `gpuctl resume {ref}` lets it go on")
     else:
         terminal.say(f"job {ref} was suspended, and has been resumed since")
@@ -126,10 +121,10 @@ def _why_it_failed(ref: JobRef, since: float) -> str:
 
 
 def _await_running(ref: JobRef, reply: Moved) -> None:
-    if _step(reply["job"]) is None:
+    if text.step(reply["job"]) is None:
         _tell_resuming(ref, reply)
         return
-    job = _follow(ref, reply["job"], lambda job: _step(job) is None)
+    job = _follow(ref, reply["job"], lambda job: text.step(job) is None)
     if job["state"] != "running":
         raise _ended("resume", ref, job)
     terminal.say(f"job {ref} runs again")

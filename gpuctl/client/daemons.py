@@ -110,6 +110,7 @@ class DaemonBackend(Backend):
 
     def limits(self, user: str | None) -> replies.Limits:
         reply: replies.Limits = self._call_new("show the limits", "limits", {"user": user})
+        reply.setdefault("suspend", None)
         return reply
 
     def show(self, ref: JobRef, *, events: bool = True, wait: float = 0) -> replies.Shown:
@@ -132,6 +133,8 @@ class DaemonBackend(Backend):
             fields.update(line=skip, fold=True)
         reply: replies.Listing = self._call("ls", fields)
         reply.setdefault("reservations", [])
+        for gpu in reply["gpus"]:
+            gpu.setdefault("suspended", [])
         _add_new_fields(reply["jobs"], reply["now"])
         return reply
 
@@ -239,7 +242,7 @@ def _with_end(terms: Terms) -> Message:
 
 
 def _add_new_fields(jobs: list[replies.Job], now: float) -> None:
-    """Give each job the fields that release 0.1.0 does not send."""
+    """Give each job the fields that an earlier release does not send."""
     for job in jobs:
         job.setdefault("partial", None)
         job.setdefault("gpu_seconds_idle", None)
@@ -250,6 +253,12 @@ def _add_new_fields(jobs: list[replies.Job], now: float) -> None:
         job.setdefault("passable_until", None)
         job.setdefault("begin", None)
         job.setdefault("waited_for", None)
+        job.setdefault("suspended", None)
+        job.setdefault("suspension", None)
+        job.setdefault("suspensions", [])
+        job.setdefault("cannot_suspend", None)
+        job["demand"].setdefault("suspendable", False)
+        job["demand"].setdefault("idle", None)
         if "time_left" not in job:
             job["time_left"] = None
             limit = job["demand"]["time"]

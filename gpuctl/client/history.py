@@ -63,6 +63,7 @@ class Row:
     waits: list[float] = field(default_factory=list)
     gpu_seconds_idle: float | None = None
     gpu_seconds_unleased: float | None = None
+    seconds_suspended: float = 0
 
     def add(self, job: Job, held: float, wait: float | None) -> None:
         """What a job used is spread evenly over the time for which it held its GPUs."""
@@ -120,6 +121,10 @@ def _count(job: Job, rows: dict[tuple[str, str, str], Row], by: str, since: floa
         row = Row(period, job["user"], name)
         row = rows.setdefault(_key(row), row)
         row.add(job, seconds, first - job["submitted"] if number == 0 and first >= since else None)
+    for span in job.get("suspensions", ()):
+        for period, seconds in _seconds_by_period(max(since, span["begun"]), min(until, span["ended"]), by):
+            row = Row(period, job["user"], name)
+            rows.setdefault(_key(row), row).seconds_suspended += seconds
 
 
 def reports(jobs: Iterator[Job], groups: tuple[str, ...], since: float, until: float) -> dict[str, list[Row]]:
@@ -165,6 +170,7 @@ def total(users: list[Row]) -> Row:
         waits=[wait for row in users for wait in row.waits],
         gpu_seconds_idle=_sum_of_known(row.gpu_seconds_idle for row in users),
         gpu_seconds_unleased=_sum_of_known(row.gpu_seconds_unleased for row in users),
+        seconds_suspended=sum(row.seconds_suspended for row in users),
     )
 
 

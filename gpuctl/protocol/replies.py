@@ -290,7 +290,7 @@ class SuspendRules(TypedDict):
 
 
 class _LimitsExtras(TypedDict, total=False):
-    suspend: SuspendRules  # releases before 0.3.0 do not send it
+    suspend: SuspendRules | None  # releases before 0.3.0 do not send it
 
 
 class Limits(_LimitsExtras):

@@ -3,7 +3,19 @@
 from gpuctl.client.job_request import start_times
 from gpuctl.protocol.replies import Demand, Job
 from gpuctl.protocol.units import commas, count, format_size, format_time
-from gpuctl.views.text import command_line, gpu_use, id_beside, moment, progress, ref, table, waited, with_zone
+from gpuctl.views.text import (
+    command_line,
+    gpu_use,
+    id_beside,
+    moment,
+    progress,
+    ran,
+    ref,
+    state,
+    table,
+    waited,
+    with_zone,
+)
 
 
 def _demand(demand: Demand) -> str:
@@ -12,6 +24,8 @@ def _demand(demand: Demand) -> str:
         parts.append("--share")
     if demand["preemptible"]:
         parts.append("--preemptible")
+    if demand.get("suspendable"):
+        parts.append("--suspendable")
     parts += [f"--res {name}={number}" for name, number in demand["res"].items()]
     if demand["priority"]:
         parts.append(f"--priority {demand['priority']}")
@@ -23,7 +37,7 @@ def _demand(demand: Demand) -> str:
         parts.append(f"--type {demand['type']}")
     if demand["gpu_mem"]:
         parts.append(f"--gpu-mem {format_size(demand['gpu_mem'])}")
-    times = {"window": demand["window"], "time": demand["time"], "grace": demand["grace"]}
+    times = {"window": demand["window"], "idle": demand.get("idle"), "time": demand["time"], "grace": demand["grace"]}
     parts += [f"--{name} {format_time(seconds)}" for name, seconds in times.items() if seconds is not None]
     if demand["signal"]:
         parts.append(f"--signal {demand['signal']}@{format_time(demand['signal_before'] or 0)}")
@@ -38,13 +52,32 @@ def _with_enforcement(job: Job, resource: str, amount: str) -> str:
 
 def _state(job: Job) -> str:
     if not job["place"]:
-        return job["state"]
+        return state(job)
     return f"{job['state']}, place {job['place']}" + (" (a guess)" if job.get("place_is_guess") else "")
+
+
+def _saved(job: Job) -> str | None:
+    suspension = job.get("suspension")
+    if not suspension:
+        return None
+    size, gpu = format_size(suspension["memory"]), suspension["gpu"]
+    if suspension["step"] == "suspending":
+        return f"{size}, moving from GPU {gpu} to RAM"
+    if suspension["step"] == "resuming":
+        return f"{size}, moving from RAM to GPU {gpu}"
+    return f"{size} in RAM; it goes on with GPU {gpu}"
+
+
+def _times_suspended(job: Job) -> str | None:
+    spans = job.get("suspensions")
+    if not spans:
+        return None
+    length = format_time(int(sum(span["ended"] - span["begun"] for span in spans)))
+    return f"once, for {length}" if len(spans) == 1 else f"{len(spans)} times, for {length} in all"
 
 
 def facts(job: Job, now: float) -> list[list[str]]:
     """A label and a value for each thing that is known."""
-    started, until = job["started"], job["ended"] or now
     cpus, ram, use = job["demand"]["cpus"], job["demand"]["ram"], gpu_use(job)
     at_least = "at least " if job.get("partial") else ""
     begin, left = job.get("begin"), job.get("time_left")
@@ -76,10 +109,13 @@ def facts(job: Job, now: float) -> list[list[str]]:
         "idle for": job["idle"] and format_time(int(job["idle"])),
         "nodes": job.get("nodes"),
         "GPUs": commas(job["gpus"]) or None,
+        "GPU state": _saved(job),
+        "cannot suspend": job.get("cannot_suspend"),
         "cgroup": job["cgroup"] and f"{job['cgroup']}, {fence}",
         "waited": format_time(int(waited(job, now))),
         "why it waited": job.get("waited_for"),
-        "ran": started and format_time(int(until - started)),
+        "ran": job["started"] and format_time(int(ran(job, now))),
+        "suspended": _times_suspended(job),
         "time left": None if left is None else format_time(int(left)),
         "exit status": job["exit_code"],
         "signal": job["signal"],

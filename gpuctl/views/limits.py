@@ -1,7 +1,7 @@
 """`limits`: the rules that apply to a user, and their standing in fair share."""
 
-from gpuctl.protocol.replies import Limits, SiteRules
-from gpuctl.protocol.units import count, format_time
+from gpuctl.protocol.replies import Limits, SiteRules, SuspendRules
+from gpuctl.protocol.units import count, format_size, format_time
 from gpuctl.views.text import table
 
 
@@ -63,9 +63,24 @@ def _site(site: SiteRules) -> list[list[str]]:
     return rows
 
 
+def _suspending(rules: SuspendRules | None) -> list[list[str]]:
+    if not rules:
+        return []
+    which = {"marked": "gpud may suspend jobs with --suspendable", "all": "gpud may suspend any job that it can"}
+    rows = [["suspending", which.get(rules["jobs"], "gpud suspends no job by itself")]]
+    if rules["jobs"] in which:
+        if rules["problem"]:
+            rows.append(["", f"it does not now: {rules['problem']}"])
+        rows.append(["time slice", f"a job runs for at least {format_time(rules['slice'])} before it makes way again"])
+    rows.append(["suspended wait", f"at most {format_time(rules['max_wait'])}"])
+    used, most = format_size(rules["ram_used"]), format_size(rules["ram"])
+    rows.append(["suspended RAM", f"suspended jobs may take {most}, and take {used} now"])
+    return rows
+
+
 def render(limits: Limits) -> str:
     rows = [["LIMIT", "VALUE", "SET FOR", "MEANING"]]
     for name, limit in limits["limits"].items():
         rows.append([name, _value(name, limit["value"]), limit["source"] or "-", _meaning(name, limits)])
-    tables = (_standing(limits), rows, _site(limits["site"]))
+    tables = (_standing(limits), rows, _site(limits["site"]) + _suspending(limits.get("suspend")))
     return "\n\n".join("\n".join(table(each, None)) for each in tables) + "\n"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from gpuctl.client.job_request import start_times
 from gpuctl.protocol.units import GIB, commas, count, format_size, format_time, printable, shorten
-from gpuctl.views.text import id_beside, progress, ref, table, title, waited, wrap
+from gpuctl.views.text import id_beside, progress, ran, ref, state, table, title, waited, wrap
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,7 +16,9 @@ _NOISE = ("NVIDIA", "GeForce", "Tesla", "Generation", "HBM3", "HBM3e", "(simulat
 
 
 def free(gpus: list[Gpu]) -> str:
-    return commas(gpu["index"] for gpu in gpus if gpu["state"] == "free" and gpu["slice"] is None)
+    """Scripts use these with no lease, which would keep a suspended job from its GPU."""
+    unclaimed = [gpu for gpu in gpus if gpu["state"] == "free" and not gpu.get("suspended")]
+    return commas(gpu["index"] for gpu in unclaimed if gpu["slice"] is None)
 
 
 def render(listing: Listing, width: int) -> str:
@@ -49,7 +51,13 @@ def idle_text(job: Job) -> str:
 
 def gpu_rows(listing: Listing) -> list[list[str]]:
     holders = {job["id"]: f"{ref(job)}, {idle_text(job)}" if job["idle"] else ref(job) for job in listing["jobs"]}
-    return [_gpu_row(gpu, holders) for gpu in listing["gpus"]]
+    suspended = {job["id"]: f"{job['user']} #{ref(job)}" for job in listing["jobs"] if job.get("suspension")}
+    return [_gpu_row(gpu, _who(gpu, holders, suspended)) for gpu in listing["gpus"]]
+
+
+def suspended_from(gpu: Gpu) -> list[int]:
+    """The jobs that wait to go on with this GPU. One whose memory is moving holds it instead."""
+    return [id for id in gpu.get("suspended", ()) if id not in gpu["jobs"]]
 
 
 def warnings(listing: Listing) -> list[str]:
@@ -60,7 +68,17 @@ def notes(listing: Listing) -> list[str]:
     if not listing["gpus"]:
         return []
     simulated = ["these GPUs are simulated"] if any(gpu["simulated"] for gpu in listing["gpus"]) else []
-    return [f"note: {text}" for text in simulated + listing["notes"]]
+    return [f"note: {text}" for text in simulated + listing["notes"] + _why_not_suspending(listing)]
+
+
+def _why_not_suspending(listing: Listing) -> list[str]:
+    """Only where someone counts on it."""
+    rules = listing.get("suspend")
+    if not rules or not rules["problem"]:
+        return []
+    if rules["jobs"] == "all" or any(job["demand"].get("suspendable") for job in listing["jobs"]):
+        return [f"gpud suspends no job by itself: {rules['problem']}"]
+    return []
 
 
 def by_hosts(remarks: dict[str, list[str]]) -> list[str]:
@@ -73,8 +91,11 @@ def by_hosts(remarks: dict[str, list[str]]) -> list[str]:
 
 
 def in_order(jobs: list[Job]) -> list[Job]:
-    """Those that run, then those that wait in their likely order, then the rest. A sweep stands for its tasks."""
-    jobs = [job for job in jobs if not job["sweep"]]
+    """Those that run, then those that wait in their likely order, then the rest.
+
+    A sweep stands for its tasks, except for those that are suspended: each of them has a reason of its own.
+    """
+    jobs = [job for job in jobs if not job["sweep"] or job.get("suspension")]
     foreseen = [(start, job["place"]) for job in jobs if job["place"] and (start := _likely_start(job)) is not None]
     return sorted(jobs, key=lambda job: (*_rank(job, foreseen), job.get("target", ""), job["id"]))
 
@@ -115,7 +136,7 @@ def gpu_label(gpu: Gpu) -> str:
     return str(gpu["index"]) if gpu["slice"] is None else f"{gpu['index']}:{gpu['slice']}"
 
 
-def _gpu_row(gpu: Gpu, holders: dict[int, str]) -> list[str]:
+def _gpu_row(gpu: Gpu, who: str) -> list[str]:
     words = [word for word in gpu["name"].split() if word not in _NOISE]
     used = "?" if gpu["memory_used"] is None else f"{gpu['memory_used'] / GIB:.1f}"
     return [
@@ -124,11 +145,11 @@ def _gpu_row(gpu: Gpu, holders: dict[int, str]) -> list[str]:
         "?" if gpu["memory_total"] is None else f"{used}/{gpu['memory_total'] / GIB:.1f}G",
         "?" if gpu["utilization"] is None else f"{gpu['utilization']}%",
         gpu["state"],
-        _who(gpu, holders),
+        who,
     ]
 
 
-def _who(gpu: Gpu, holders: dict[int, str]) -> str:
+def _who(gpu: Gpu, holders: dict[int, str], suspended: dict[int, str]) -> str:
     parts = []
     for user, job in zip(gpu["users"], gpu["jobs"], strict=True):
         parts.append(f"{user} #{holders.get(job) or id_beside(gpu, job)}")
@@ -140,6 +161,8 @@ def _who(gpu: Gpu, holders: dict[int, str]) -> str:
             parts.append(f"{len(others) - MAX_PROCESSES} more")
     if gpu["reason"] and not (gpu["state"] == "busy" and others):
         parts.append(gpu["reason"])
+    if names := [suspended.get(id) or f"#{id_beside(gpu, id)}" for id in suspended_from(gpu)]:
+        parts.append(f"suspended: {', '.join(names)}")
     return "; ".join(parts)
 
 
@@ -159,10 +182,11 @@ def _gpus_of(job: Job) -> str:
     return commas(job["gpus"]) or "-"
 
 
-def _job_row(job: Job, now: float, width: int, with_left: bool) -> list[str]:
+def _job_row(job: Job, now: float, width: int, with_left: bool, with_progress: bool) -> list[str]:
     what = f"[{progress(job['tasks'])}] {title(job)}" if job["tasks"] else title(job)
-    age = now - job["started"] if job["started"] else waited(job, now)
-    row = [ref(job), shorten(job["user"], 12), job["state"], _gpus_of(job), format_time(int(age))]
+    age = ran(job, now) if job["started"] else waited(job, now)
+    shown_state = state(job, with_progress=with_progress)
+    row = [ref(job), shorten(job["user"], 12), shown_state, _gpus_of(job), format_time(int(age))]
     if with_left:
         left = job.get("time_left")
         row.append("-" if left is None else format_time(int(left)))
@@ -201,7 +225,13 @@ def job_table(jobs: list[Job], now: float, width: int, brief: bool = False) -> l
     """A `brief` table, for a screen with few rows, has no remark for a job that waits as the one above it does."""
     with_left = any(job.get("time_left") is not None for job in jobs)
     headings = ["JOB", "USER", "STATE", "GPUS", "TIME", *(["LEFT"] if with_left else []), "COMMAND"]
-    lines = table([headings, *(_job_row(job, now, width, with_left) for job in jobs)], width)
+
+    def laid_out(with_progress: bool) -> list[str]:
+        return table([headings, *(_job_row(job, now, width, with_left, with_progress) for job in jobs)], width)
+
+    lines = laid_out(with_progress=True)
+    if max(map(len, lines)) > width and any(job.get("suspension") for job in jobs):
+        lines = laid_out(with_progress=False)
     result, above = lines[:1], None
     for line, job in zip(lines[1:], jobs, strict=True):
         result.append(line)

@@ -8,13 +8,17 @@ from typing import Any
 from gpuctl.client.history import Row
 from gpuctl.protocol.replies import Job
 from gpuctl.protocol.units import commas, count, format_size, format_time, printable
-from gpuctl.views.text import command_line, gpu_use, moment, public, ref, table, title
+from gpuctl.views.text import command_line, gpu_use, moment, public, ran, ref, table, title
 
 _JOULES_PER_KWH = 3.6e6
 _HISTORY_COLUMNS = ["id", "user", "name", "command", "state", "exit_code", "reason", "submitted", "started", "ended"]
 _USAGE_COLUMNS = ["gpu_hours", "gpu_hours_used", "energy_kwh", "peak_gpu_memory", "peak_ram"]
 # The key in JSON, and the column in CSV.
-_WASTE_COLUMNS = {"gpu_seconds_idle": "gpu_hours_idle", "gpu_seconds_unleased": "gpu_hours_unleased"}
+_LAST_COLUMNS = {
+    "gpu_seconds_idle": "gpu_hours_idle",
+    "gpu_seconds_unleased": "gpu_hours_unleased",
+    "seconds_suspended": "hours_suspended",
+}
 
 
 def _scaled(value: float | None, unit: float) -> float | None:
@@ -50,10 +54,10 @@ def history_table(jobs: list[Job], width: int) -> str:
     for job in jobs:
         state = f"failed {job['exit_code']}" if job["state"] == "failed" and job["exit_code"] else job["state"]
         ended = job["ended"] or 0
-        ran = format_time(int(ended - job["started"])) if job["started"] else "-"
+        time = format_time(int(ran(job, ended))) if job["started"] else "-"
         what = f"[{count(job['tasks']['total'] or 0, 'task')}] {title(job)}" if job["tasks"] else title(job)
         when, gpus, use = moment(ended)[5:16], commas(job["gpus"]) or "-", gpu_use(job)
-        rows.append([ref(job), job["user"], state, when, ran, gpus, _shown(use, "{:.0%}".format), what[: 2 * width]])
+        rows.append([ref(job), job["user"], state, when, time, gpus, _shown(use, "{:.0%}".format), what[: 2 * width]])
     return "\n".join(table(rows, width, right=(4, 6))) + "\n"
 
 
@@ -70,18 +74,18 @@ def history_csv(jobs: list[Job]) -> str:
 
 def report_row(row: Row) -> dict[str, Any]:
     """As --json gives it. Its keys keep their order from release to release."""
-    shown = {key: value for key, value in vars(row).items() if key not in ("waits", *_WASTE_COLUMNS)}
+    shown = {key: value for key, value in vars(row).items() if key not in ("waits", *_LAST_COLUMNS)}
     shown["mean_wait"] = sum(row.waits) / len(row.waits) if row.waits else None
     shown["max_wait"] = max(row.waits, default=None)
-    return shown | {key: getattr(row, key) for key in _WASTE_COLUMNS}
+    return shown | {key: getattr(row, key) for key in _LAST_COLUMNS}
 
 
 def report_rows(rows: list[Row]) -> list[dict[str, Any]]:
     return list(map(report_row, rows))
 
 
-def _waste(row: dict[str, Any]) -> dict[str, float | None]:
-    return {column: _scaled(row[key], 3600) for key, column in _WASTE_COLUMNS.items()}
+def _last_hours(row: dict[str, Any]) -> dict[str, float | None]:
+    return {column: _scaled(row[key], 3600) for key, column in _LAST_COLUMNS.items()}
 
 
 def _labels(by: str) -> list[str]:
@@ -93,23 +97,26 @@ def _labels(by: str) -> list[str]:
 
 
 def report_csv(rows: list[Row], by: str) -> str:
-    columns = [*_labels(by), "jobs", *_USAGE_COLUMNS, "mean_wait", "max_wait", *_WASTE_COLUMNS.values()]
-    return _csv(columns, [row | _usage(row) | _waste(row) for row in report_rows(rows)])
+    columns = [*_labels(by), "jobs", *_USAGE_COLUMNS, "mean_wait", "max_wait", *_LAST_COLUMNS.values()]
+    return _csv(columns, [row | _usage(row) | _last_hours(row) for row in report_rows(rows)])
 
 
 def report_table(rows: list[Row], by: str, width: int | None = None) -> str:
     """If it is wider than `width`, the first of two labels leaves the rows and heads their groups."""
     labels = _labels(by)
-    heads = ["JOBS", "GPU-H", "USED", "KWH", "GPU MEM", "RAM", "WAIT", "LONGEST", "IDLE", "UNLEASED"]
+    heads = ["JOBS", "GPU-H", "USED", "KWH", "GPU MEM", "RAM", "WAIT", "LONGEST", "IDLE", "UNLEASED", "SUSPENDED"]
     lines = [[*map(str.upper, labels), *heads, ""]]
     for row in report_rows(rows):
         held, used, energy, *peaks = _usage(row).values()
         figures = [_shown(value, "{:.2f}".format) for value in (held, used, energy)]
         figures += [_shown(value, format_size) for value in peaks]
         figures += [_shown(row[key], lambda seconds: format_time(int(seconds))) for key in ("mean_wait", "max_wait")]
-        figures += [_shown(value, "{:.2f}".format) for value in _waste(row).values()]
+        figures += [_shown(value, "{:.2f}".format) for value in _last_hours(row).values()]
         lines.append([*(row[label] or "-" for label in labels), str(row["jobs"]), *figures, ""])
-    whole = table(lines, None, right=tuple(range(len(labels), len(labels) + len(heads))))
+    if not any(row.seconds_suspended for row in rows):
+        for line in lines:
+            del line[-2]  # SUSPENDED, which is before the empty last cell
+    whole = table(lines, None, right=tuple(range(len(labels), len(lines[0]) - 1)))
     if width and len(labels) == 2 and max(map(len, whole)) > width:
         return "\n".join(_in_groups(lines)) + "\n"
     return "\n".join(whole) + "\n"

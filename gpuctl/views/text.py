@@ -96,22 +96,43 @@ def title(job: Job) -> str:
     return job["name"] or command_line(job["command"])
 
 
-def state(job: Job) -> str:
+def state(job: Job, *, with_progress: bool = True) -> str:
     """As people are shown it. In JSON, a job that is suspended is still running."""
     suspension = job.get("suspension")
     if not suspension or job["state"] != "running":
         return job["state"]
-    if suspension["progress"] is None or suspension["step"] == "suspended":
+    if not with_progress or suspension["progress"] is None or suspension["step"] == "suspended":
         return suspension["step"]
     return f"{suspension['step']} {suspension['progress']:.0%}"
 
 
+def step(job: Job) -> str | None:
+    """How far it is on its way to RAM and back. None for a job that is not."""
+    suspension = job.get("suspension")
+    return suspension["step"] if suspension else None
+
+
+def time_suspended(job: Job) -> float:
+    """In its latest attempt."""
+    if not job["started"]:
+        return 0
+    return sum(each["ended"] - each["begun"] for each in job.get("suspensions", ()) if each["begun"] >= job["started"])
+
+
+def ran(job: Job, now: float) -> float:
+    """The seconds since it last started, less those for which it was suspended."""
+    if not job["started"]:
+        return 0
+    return max(0.0, (job["ended"] or now) - job["started"] - time_suspended(job))
+
+
 def waited(job: Job, now: float) -> float:
-    """Its seconds in the queue. Earlier attempts' running time does not count, nor the time before its --begin."""
+    """Its seconds in the queue. Earlier attempts do not count, nor does the time before its --begin."""
     since = max(job["submitted"], job.get("begin") or 0)
     until = job["started"] or job["ended"] or now
-    ran = sum(stint["ended"] - stint["begun"] for stint in job["stints"] if stint["ended"] <= until)
-    return max(0.0, until - since - ran)
+    spans = [*job["stints"], *job.get("suspensions", ())]
+    earlier = sum(span["ended"] - span["begun"] for span in spans if span["ended"] <= until)
+    return max(0.0, until - since - earlier)
 
 
 def gpu_use(job: Job) -> float | None:

@@ -6,7 +6,7 @@ from gpuctl.protocol.replies import Job, Listing, Message, Shown
 from gpuctl.protocol.units import printable, shorten
 from gpuctl.views import job as job_view
 from gpuctl.views import listing as plain
-from gpuctl.views.text import command_line, gpu_use, progress, public, ref
+from gpuctl.views.text import command_line, gpu_use, progress, public, ref, state, time_suspended
 
 MAX_TEXT = 300
 _AS_THEY_ARE = "id user kind state reason place estimate idle gpus submitted started ended exit_code signal tasks"
@@ -41,6 +41,8 @@ def row(job: Job) -> Message:
         **_picked(job, _AS_THEY_ARE),
         "place_is_guess": job.get("place_is_guess", False),
         "ref": ref(job),
+        "shown_state": state(job),
+        "time_suspended": time_suspended(job),
         "mine": job["uid"] == os.geteuid(),
         "name": name_of(job),
         "command": command_of(job, MAX_TEXT),
@@ -52,10 +54,11 @@ def row(job: Job) -> Message:
 
 def overview(listing: Listing) -> Message:
     jobs = {job["id"]: job for job in listing["jobs"]}
-    gpus = [
-        {**gpu, "label": cells[0], "model": cells[1], "holders": [row(jobs[id]) for id in gpu["jobs"] if id in jobs]}
-        for gpu, cells in zip(listing["gpus"], plain.gpu_rows(listing), strict=True)
-    ]
+    gpus = []
+    for gpu, cells in zip(listing["gpus"], plain.gpu_rows(listing), strict=True):
+        holders = [row(jobs[id]) for id in gpu["jobs"] if id in jobs]
+        suspended = [row(jobs[id]) for id in plain.suspended_from(gpu) if id in jobs]
+        gpus.append({**gpu, "label": cells[0], "model": cells[1], "holders": holders, "suspended_jobs": suspended})
     rows = list(map(row, plain.in_order(listing["jobs"])))
     notes = plain.warnings(listing) + plain.notes(listing)
     return {"now": listing["now"], "gpus": gpus, "jobs": rows, "more": listing["more"], "notes": notes}

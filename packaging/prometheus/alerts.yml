@@ -44,6 +44,12 @@ groups:
         annotations:
           summary: "The fence or the lock is off on {{ $labels.instance }}"
           description: "`sudo gpud check` says how to mend it."
+      - alert: GpudResumeFailed
+        expr: increase(gpud_suspend_failures_total{step="resume"}[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A suspended job could not be resumed on {{ $labels.instance }}"
+          description: "`gpuctl events` names the job, and gives the driver's error."
       - alert: GpudIdleWhileOthersWait
         expr: gpud_idle_gpus > 0 and on (instance) gpud_longest_wait_seconds > 0
         for: 30m

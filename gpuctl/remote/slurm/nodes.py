@@ -128,6 +128,7 @@ def gpus(group: Group, target: str) -> list[Gpu]:
             "reason": None if group.state == "free" else group.description,
             "jobs": [],
             "users": [],
+            "suspended": [],
             "processes": [],
             "target": target,
         }

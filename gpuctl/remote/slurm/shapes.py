@@ -37,14 +37,16 @@ def demand(request: JobRequest) -> Demand:
         "grace": request.grace,
         "signal": signal,
         "signal_before": signal_before,
+        "suspendable": False,
+        "idle": None,
     }
 
 
 def _demand_of(record: Record, note: dict[str, Any]) -> Demand:
+    found = demand(JobRequest([], {}, {}))
     if note.get("demand"):
-        found: Demand = note["demand"].copy()
+        found.update(note["demand"])  # a note of an earlier release lacks some fields
     else:
-        found = demand(JobRequest([], {}, {}))
         found["gpus"], found["type"] = record.gpus, record.model
     if record.time:
         found["time"] = record.time  # it may have been changed since the note was written
@@ -125,6 +127,10 @@ def _job(shell: Shell, record: Record, note: dict[str, Any], task: int | None, t
         "peak_ram": None,
         "partial": None,
         "gpu_seconds_idle": None,
+        "suspended": None,
+        "suspension": None,
+        "suspensions": [],
+        "cannot_suspend": None,
     }
 
 

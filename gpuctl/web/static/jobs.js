@@ -21,8 +21,11 @@ export const what = (job) => job.name ?? job.command;
 
 export function stateBadge(job) {
   const status = job.state === "failed" && (job.exit_code ?? (job.signal && `signal ${job.signal}`));
-  return badge(job.state, status ? `failed ${status}` : job.state);
+  const text = job.shown_state ?? job.state; // such as "resuming 70%"; a task in a sweep's list has only its state
+  return badge(text.split(" ")[0], status ? `failed ${status}` : text);
 }
+
+export const timeRun = (job, now) => Math.max(0, (job.ended ?? now) - job.started - job.time_suspended);
 
 function button(job, action, text, label = `${text} job ${job.ref}`) {
   const key = action === "unhold" ? "hold" : action; // one button, so that it keeps the focus
@@ -49,8 +52,9 @@ function confirmed(question) {
   return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true }));
 }
 
-function afterCancel({ state, was_live }) {
+function afterCancel({ state, was_live, cannot_save }) {
   if (!was_live) return "had ended already";
+  if (cannot_save?.length) return `is ending. Suspended, and so with no chance to save: ${cannot_save.join(", ")}`;
   return ["queued", "running", "ending"].includes(state) ? "is ending" : `is ${state}`;
 }
 
@@ -74,7 +78,8 @@ document.addEventListener("click", async (event) => {
 });
 
 function row(job, now) {
-  const time = job.ended ? job.started && job.ended - job.started : now - (job.started ?? job.submitted);
+  const waited = job.ended ? null : now - job.submitted;
+  const time = job.started ? timeRun(job, now) : waited;
   const begun = job.tasks && job.started;
   const place = job.place && (begun ? `next task at place ${job.place}` : job.place === 1 ? "next" : `place ${job.place}`);
   const reason = job.state !== "done" && !(job.tasks && job.gpus.length) && job.reason;

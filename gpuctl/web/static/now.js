@@ -3,7 +3,7 @@
 import { get, poll, refresh } from "./api.js";
 import { chooser, empty, h, heading, update } from "./dom.js";
 import { count, duration, size } from "./format.js";
-import { badge, idleBadge, jobLink, jobTable, what } from "./jobs.js";
+import { badge, idleBadge, jobLink, jobTable, timeRun, what } from "./jobs.js";
 import { plot } from "./plot.js";
 
 const SPANS = { "5 minutes": 300, "30 minutes": 1800, "8 hours": 28800, "A day": 86400, "A week": 604800 };
@@ -12,8 +12,10 @@ function tenants(gpu, now) {
   const holders = gpu.holders.map((job) =>
     h("li", null,
       h("div", null, h("strong", null, job.user), " ", jobLink(job.ref), " ",
-        h("span.dim", null, job.started ? duration(now - job.started) : "starting"), " ", idleBadge(job)),
+        h("span.dim", null, job.started ? duration(timeRun(job, now)) : "starting"), " ", idleBadge(job)),
       h("div.cut.dim", { title: job.command }, what(job))));
+  const suspended = gpu.suspended_jobs.map((job) =>
+    h("li", null, h("strong", null, job.user), " ", jobLink(job.ref), " ", badge("suspended")));
   const strangers = gpu.processes.filter((each) => each.kind === "compute" && !gpu.jobs.includes(each.job));
   const named = strangers.slice(0, 3).map((each) => {
     const facts = [`pid ${each.pid}`, each.container && `container ${each.container}`, each.memory && size(each.memory)];
@@ -21,7 +23,7 @@ function tenants(gpu, now) {
     return h("li", null, h("strong", null, each.user), " ", [...facts, lease].filter(Boolean).join(", "));
   });
   const reason = gpu.reason && !(gpu.state === "busy" && named.length) && h("li", null, gpu.reason);
-  return [holders, named, strangers.length > 3 && h("li.dim", null, `${strangers.length - 3} more`), reason];
+  return [holders, named, strangers.length > 3 && h("li.dim", null, `${strangers.length - 3} more`), reason, suspended];
 }
 
 function card(gpu, now, trends, span) {
