@@ -27,7 +27,7 @@ def test_the_apis_results_have_only_fields_of_the_replies(result, reply):
         assert field.name in reply.__required_keys__ or field.default is None
 
 
-@pytest.mark.parametrize("heading", ["JOB", "GPU", "EVENT", "RESERVATION", "LIMITS"])
+@pytest.mark.parametrize("heading", ["JOB", "GPU", "SUSPENSION", "EVENT", "RESERVATION", "LIMITS"])
 def test_the_manual_lists_the_fields(heading):
     reply = getattr(replies, heading.title())
     section = JSON_DOC.partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
