@@ -175,6 +175,8 @@ def test_slurms_refusals_come_in_its_words(hpc):
     assert_refused(hpc.ctl("submit", *ON, "--type", "100", "true"), 2, "a100, h100")
     assert_refused(hpc.ctl("submit", *ON, "-o", "/etc/x", "true"), 1, "may not write its log")
     assert_refused(hpc.ctl("history", *ON), 2, "sacct")
+    for verb in ("suspend", "resume"):
+        assert_refused(hpc.ctl(verb, "hpc:1"), 2, "it is Slurm")
     assert_refused(hpc.ctl("exec", "hpc:1", "true"), 125, "srun --overlap")
 
 

@@ -11,6 +11,8 @@ import pytest
 from playwright.sync_api import expect
 
 from gpuctl.web.redraws import thinned
+from gpuctl.web.shapes import overview
+from tests.client.test_suspended_views import WHY, gpu, machine, suspended
 from tests.support.harness import as_user, finish, need_root
 from tests.web.support import Web
 
@@ -359,3 +361,12 @@ def test_it_says_what_is_wrong(gpud, web, page):
     expect(page.locator("#trouble")).to_contain_text("token is no longer valid")
     page.goto(again.url)
     expect(page.get_by_role("heading", level=1)).to_contain_text("2 of 2")
+
+
+def test_a_suspended_job_is_shown_with_its_gpu_and_its_time_stands_still(page):
+    reply = machine([gpu(0, uuid="GPU-0", suspended=[1])], [suspended(), suspended(2, "resuming", 0.7)])
+    page.route("**/api/overview*", lambda route: route.fulfill(json=overview(reply) | {"waiting": 0, "page": 50}))
+    expect(row(page, 1).locator("td:nth-child(3), td:nth-child(5)")).to_have_text(["suspended", "1h"])
+    expect(row(page, 1)).to_contain_text(WHY)
+    expect(row(page, 2).locator(".resuming")).to_have_text("resuming 70%")
+    expect(page.get_by_role("article", name="GPU 0")).to_contain_text("alice #1 suspended")

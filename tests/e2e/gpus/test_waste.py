@@ -24,7 +24,7 @@ def test_unleased_and_idle_hours_last_through_a_restart_until_they_are_old(gpud,
     driver.use(1, process.pid)
     (row,) = until(lambda: report(gpud)["rows"], "a row for a user with no job")
     assert (row["user"], row["jobs"], row["gpu_seconds_idle"]) == (ME, 0, None)
-    assert list(row)[-4:] == ["mean_wait", "max_wait", "gpu_seconds_idle", "gpu_seconds_unleased"]
+    assert list(row)[-5:-1] == ["mean_wait", "max_wait", "gpu_seconds_idle", "gpu_seconds_unleased"]
 
     held = gpud.hold()
     until(lambda: gpud.job(held.job)["gpu_seconds_idle"], "the job to be seen idle")
