@@ -53,9 +53,12 @@ def both_ways(request, gpud):
 
 
 @pytest.fixture(scope="session")
-def nvml_library(tmp_path_factory):
+def nvml_library():
+    """The folder with the stand-ins for NVML and CUDA. Any uid may load them."""
     need_program("cc")
-    return fake_driver.build(tmp_path_factory.mktemp("nvml"))
+    with tempfile.TemporaryDirectory(prefix="gpud-test-lib-") as name:
+        Path(name).chmod(0o755)
+        yield fake_driver.build(Path(name))
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@
  *                     is in both compute and graphics is C+G, and its memory counts once
  *   N/fabric          the fabric's state, 0 to 3; N/fabric_status is its error, and N/switch_links a count
  *   N/compute_mode    0 Default, 2 Prohibited or 3 Exclusive_Process
+ *   N/persistent      1 while persistence mode is on
  *   N/linkK           the bus at the far end of NVLink K; N/ancestorM is the PCIe level towards GPU M
  *   N/sliceK          the N of the folder that describes its MIG slice K
  *   N/xid             an Xid, delivered once, and only to a process that has registered
@@ -19,49 +20,18 @@
  * entries of drivers 535.43 to 535.85. -DUPGRADED is a library newer than the kernel's module, which refuses to
  * start while the file "old_module" exists.
  */
-#include <dirent.h>
-#include <stdint.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <time.h>
-#include <unistd.h>
+
+#include "machine.h"
 
 #ifndef NEWEST
 #define NEWEST 3
 #endif
 
-enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TOO_SMALL = 7, TIMEOUT = 10, VERSION_MISMATCH = 18 };
+enum { NOT_FOUND = 6, TIMEOUT = 10, VERSION_MISMATCH = 18 };
 enum { XID_EVENT = 8, SWITCH_LINKS_FIELD = 147, RECOVERY_FIELD = 230 };
 /* In microseconds, as measured with driver 580. */
 enum { ENERGY_TIME = 3300, MIG_MODE_TIME = 400, RETIRED_PAGES_TIME = 400, COMPUTE_LIST_TIME = 150, USUAL_TIME = 30 };
-typedef unsigned long long u64;
-typedef intptr_t Device; /* its index plus one; 0 is the machine itself */
-
-static const char *path(Device device, const char *name) {
-    static char result[4096];
-    const char *folder = getenv("FAKE_NVML") ?: "/var/lib/nvml";
-    if (device)
-        snprintf(result, sizeof result, "%s/%d/%s", folder, (int)device - 1, name);
-    else
-        snprintf(result, sizeof result, "%s/%s", folder, name);
-    return result;
-}
-
-static int slurp(const char *file, char *out, unsigned size) {
-    FILE *in = fopen(file, "r");
-    if (!in) return NOT_SUPPORTED;
-    out[fread(out, 1, size - 1, in)] = 0;
-    fclose(in);
-    return OK;
-}
-
-static int number(Device device, const char *name, u64 *out) {
-    char text[32];
-    int result = slurp(path(device, name), text, sizeof text);
-    if (result == OK) *out = strtoull(text, NULL, 10);
-    return result;
-}
 
 static u64 processor_time(void) {
     struct timespec now;
@@ -101,45 +71,11 @@ static int figure(Device device, const char *name, unsigned *out) {
     return result;
 }
 
-static int lives(const char *pid) {
-    char file[300], stat[512];
-    snprintf(file, sizeof file, "/proc/%s/stat", pid);
-    return slurp(file, stat, sizeof stat) == OK && strrchr(stat, ')') && strrchr(stat, ')')[2] != 'Z';
-}
-
-/* Fills in up to `room` entries of `size` bytes, and adds the known memory to `total`. */
-static int list(Device device, const char *kind, unsigned *room, char *entries, size_t size, u64 *total) {
-    DIR *folder = opendir(path(device, kind));
-    unsigned found = 0;
-    if (!folder) return NOT_SUPPORTED;
-    for (struct dirent *entry; (entry = readdir(folder));) {
-        char name[300];
-        u64 memory;
-        snprintf(name, sizeof name, "%s/%s", kind, entry->d_name);
-        if (!atoi(entry->d_name) || !lives(entry->d_name) || number(device, name, &memory) != OK) continue;
-        snprintf(name, sizeof name, "compute/%s", entry->d_name);
-        int counted = strcmp(kind, "compute") != 0 && access(path(device, name), F_OK) == 0;
-        if (total && memory != ~0ULL && !counted) *total += memory;
-        if (found < *room) {
-            memset(entries + found * size, 0xff, size);
-            *(unsigned *)(entries + found * size) = atoi(entry->d_name);
-            *(u64 *)(entries + found * size + 8) = memory;
-        }
-        found++;
-    }
-    closedir(folder);
-    int fits = found <= *room;
-    *room = found;
-    return fits ? OK : TOO_SMALL;
-}
-
 static int memory(Device device, u64 *total, u64 *reserved, u64 *used) {
-    const char *kinds[] = {"compute", "graphics", "mps"};
     int result = health(device);
-    *reserved = *used = 0;
+    *reserved = 0;
     number(device, "reserved", reserved);
-    number(device, "used", used);
-    for (unsigned kind = 0, room = 0; kind < 3; kind++, room = 0) list(device, kinds[kind], &room, NULL, 0, used);
+    *used = memory_in_use(device);
     return result ? result : number(device, "total", total);
 }
 
@@ -158,6 +94,7 @@ int nvmlDeviceGetUUID(Device device, char *out, unsigned size) { return text(dev
 int nvmlDeviceGetName(Device device, char *out, unsigned size) { return text(device, "name", out, size); }
 int nvmlDeviceGetMinorNumber(Device device, unsigned *out) { return figure(device, "minor", out); }
 int nvmlDeviceGetComputeMode(Device device, unsigned *out) { return figure(device, "compute_mode", out); }
+int nvmlDeviceGetPersistenceMode(Device device, unsigned *out) { return figure(device, "persistent", out); }
 int nvmlDeviceGetUtilizationRates(Device device, unsigned *out) { return figure(device, "utilization", out); }
 
 int nvmlDeviceGetMemoryInfo(Device device, u64 out[3]) {
