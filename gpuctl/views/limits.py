@@ -66,16 +66,18 @@ def _site(site: SiteRules) -> list[list[str]]:
 def _suspending(rules: SuspendRules | None) -> list[list[str]]:
     if not rules:
         return []
-    which = {"marked": "gpud may suspend jobs with --suspendable", "all": "gpud may suspend any job that it can"}
-    rows = [["suspending", which.get(rules["jobs"], "gpud suspends no job by itself")]]
-    if rules["jobs"] in which:
-        if rules["problem"]:
-            rows.append(["", f"it does not now: {rules['problem']}"])
-        rows.append(["time slice", f"a job runs for at least {format_time(rules['slice'])} before it makes way again"])
-    rows.append(["suspended wait", f"at most {format_time(rules['max_wait'])}"])
-    used, most = format_size(rules["ram_used"]), format_size(rules["ram"])
-    rows.append(["suspended RAM", f"suspended jobs may take {most}, and take {used} now"])
-    return rows
+    if rules["jobs"] == "none":
+        return [["suspending", "is turned off"]]
+    which = "any job that it can" if rules["jobs"] == "all" else "jobs with --suspendable"
+    rows = [["suspending", f"gpud may suspend {which}"]]
+    if rules["problem"]:
+        rows.append(["", f"but not now: {rules['problem']}"])
+    return [
+        *rows,
+        ["time slices", f"a job runs for at least {format_time(rules['slice'])} before it makes way"],
+        ["", f"a job that has made way has its turn again after {format_time(rules['max_wait'])}"],
+        ["saved state", f"may take {format_size(rules['ram'])} of RAM, and takes {format_size(rules['ram_used'])} now"],
+    ]
 
 
 def render(limits: Limits) -> str:

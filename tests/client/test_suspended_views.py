@@ -150,7 +150,7 @@ def test_limits_give_the_sites_rules():
     def shown(rules):
         return " ".join(cell for row in limits._suspending(rules) for cell in row)
 
-    assert all(part in shown(RULES) for part in ("--suspendable", "30m", "4h", "may take 64G, and take 20G"))
+    assert all(part in shown(RULES) for part in ("--suspendable", "30m", "4h", "64G of RAM, and takes 20G"))
     assert "there is no fence" in shown(RULES | {"problem": "there is no fence"})
     assert "30m" not in shown(RULES | {"jobs": "none"})
     assert shown(None) == ""

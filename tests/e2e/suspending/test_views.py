@@ -42,7 +42,7 @@ def test_a_suspended_job_is_seen_in_every_view(gpud, make_driver):
     assert gpud.ok("ls", "--free") == ""
     assert "in RAM; it goes on with GPU 0" in gpud.ok("show", id)
     assert "SUSPENDED" in gpud.ok("report")
-    assert "suspended jobs may take" in gpud.ok("limits")
+    assert "gpud may suspend jobs with --suspendable" in gpud.ok("limits")
     figures = gpud.ok("metrics")
     assert [value(figures, name) for name in ("suspended_jobs", "leases", "suspensions_total")] == [1, 0, 1]
 
