@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +21,16 @@ from gpuctl.protocol.tomlfile import (
 )
 from gpuctl.protocol.units import is_whole
 from gpuctl.protocol.wire import Refusal
-from gpud.core.state.policy import BookingRules, Idle, Limits, Policy, Sharing, ShortLane
+from gpud.core.state.policy import BookingRules, Idle, Limits, Policy, Sharing, ShortLane, SuspendRules
 
 SYSTEM_FILE = Path("/etc/gpud/gpud.toml")
 SYSTEM_STATE = Path("/var/lib/gpud")
 DEFAULT_GROUP = "gpud"
+DEFAULT_SUSPEND_RAM = 50  # percent
+
+
+def _part_of_ram(percent: float) -> int:
+    return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * percent / 100)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,7 @@ class Settings:
     idle: Idle = field(default_factory=Idle)
     reservations: BookingRules = field(default_factory=BookingRules)
     short: ShortLane = field(default_factory=ShortLane)
+    suspend: SuspendRules = field(default_factory=lambda: SuspendRules(ram=_part_of_ram(DEFAULT_SUSPEND_RAM)))
     resources: dict[str, int] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
     user_limits: dict[str, Limits] = field(default_factory=dict)
@@ -64,7 +70,7 @@ class Settings:
 
     @property
     def policy(self) -> Policy:
-        ram = self.ram or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        ram = self.ram or _part_of_ram(100)
         return Policy(
             self.gpus,
             self.grace,
@@ -84,6 +90,7 @@ class Settings:
             wait_for_fabric=self.wait_for_fabric,
             bookings=self.reservations,
             short=self.short,
+            suspend=self.suspend,
         )
 
 
@@ -171,7 +178,15 @@ def _period_or_never(value: object) -> float | None:
     return None if str(value).strip().lower() == "never" else _period(value)
 
 
-_TABLES = ("share", "idle", "resources", "limits", "reservations", "short")
+def _ram_budget(value: object) -> int:
+    """A bare number could be either, so it is refused."""
+    written = str(value).strip()
+    if re.fullmatch(r"[0-9.]+", written) and written != "0":
+        raise Refusal(f"{value!r} could be a percentage or a size", 'write one such as "50%" or "200G"')
+    return _part_of_ram(_percent(written)) if written.endswith("%") else size(written)
+
+
+_TABLES = ("share", "idle", "resources", "limits", "reservations", "short", "suspend")
 _LIMIT_KEYS = {
     "gpus_per_user": whole,
     "gpus_when_others_wait": whole,
@@ -183,7 +198,9 @@ _SHARE_KEYS = {"utilization": _percent, "memory": _percent, "tenants": _positive
 _IDLE_KEYS = {"warn": _period, "reclaim": _period_or_never}
 _BOOKING_KEYS = {"horizon": duration, "no_show": _period_or_never}
 _SHORT_KEYS = {"gpus": whole, "time": _period}
+_SUSPEND_KEYS = {"jobs": one_of("marked", "all", "none"), "ram": _ram_budget, "slice": _period, "max_wait": _period}
 HOMES = {
+    **dict.fromkeys(_SUSPEND_KEYS, "under [suspend]"),
     **dict.fromkeys(_SHORT_KEYS, "under [short]"),
     **dict.fromkeys(_KEYS, "at the top of the file, above the first [table]"),
     **dict.fromkeys(_LIMIT_KEYS, "under [limits]"),
@@ -226,6 +243,7 @@ def _tables(top: Section) -> dict[str, Any]:
         "idle": Idle(**top.section("idle").read(_IDLE_KEYS)),
         "reservations": BookingRules(**top.section("reservations").read(_BOOKING_KEYS)),
         "short": _short_lane(top.section("short")),
+        "suspend": replace(Settings().suspend, **top.section("suspend").read(_SUSPEND_KEYS)),
         "resources": resources.read(dict.fromkeys(resources.values, whole)),
         "limits": Limits(**limits.read(_LIMIT_KEYS, nested=("user", "group"))),
         **overrides,

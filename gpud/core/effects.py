@@ -48,6 +48,13 @@ class StopProcesses:
 
 
 @dataclass(frozen=True)
+class MoveGpuState:
+    """Call the driver for a job that is suspending or resuming, until it is neither."""
+
+    job: Job
+
+
+@dataclass(frozen=True)
 class SendStanding:
     job: Job
 
@@ -106,6 +113,7 @@ Effect = (
     | Watch
     | SendWarning
     | StopProcesses
+    | MoveGpuState
     | SendStanding
     | SendMessage
     | TellUser

@@ -33,13 +33,16 @@ from gpud.core.jobs import (
 from gpud.core.scheduler import idle_reclaim, offers, overrun, short_lane
 from gpud.core.scheduler.explain import EarlierPlan
 from gpud.core.scheduler.plan import Plan
+from gpud.core.scheduler.turns import making_way, resuming
 from gpud.core.state import lifecycle, retention
 from gpud.core.state.apply import apply_record, check_batch
 from gpud.core.state.durable import State
 from gpud.core.state.model import AuditEvent, Now, Usage
 from gpud.core.state.policy import Policy
-from gpud.core.state.records import Confirmed, Joined, Noted, Notified, Record, Restored
+from gpud.core.state.records import Calling, Confirmed, Joined, Noted, Notified, Record, Restored
 from gpud.core.state.table import Table
+from gpud.core.suspension import requests as suspension_requests
+from gpud.core.suspension import steps as suspension_steps
 
 MAX_FOLLOWUPS = 50  # at a time; one end may doom thousands of jobs
 
@@ -113,6 +116,14 @@ class Engine:
                 return bookings.change(table, event.id, event.change, event.booker, now)
             case events.CancelBooking():
                 return bookings.cancel(table, event.id, event.booker, now)
+            case events.Suspend():
+                return suspension_requests.suspend(table, event.job, event.user, event.by_admin, now)
+            case events.Resume():
+                return suspension_requests.resume(table, event.job, event.user, event.is_admin, now)
+            case events.CallDriver():
+                return [Calling(now.wall, event.job.id, event.caller, event.deadline)]
+            case events.Prove():
+                return suspension_requests.prove(table, event.driver, event.passed, event.failed, event.user, now)
 
     def _update(self, event: events.Update, now: Now) -> list[Record]:
         table = self.table
@@ -120,6 +131,7 @@ class Engine:
         longer = updates.made_longer(table, records)
         if not event.is_admin:
             short_lane.check_longer(table, longer, now)
+            resuming.check_longer(table, longer, now)
         return records + extensions.make_way_for(table, longer, now)
 
     def _drain(self, event: events.Drain, now: Now) -> list[Record]:
@@ -134,6 +146,8 @@ class Engine:
             case events.Cancel(only_if_waiting=True):
                 return cancellation.cancel_if_waiting(table, event.job, event.verdict, now)
             case events.Cancel():
+                for job in () if event.force or not table.state.suspended else table.state.members(event.job):
+                    self._apply_new(resuming.before_cancel(table, job, now), now)
                 return cancellation.cancel(table, event.job, event.verdict, now, force=event.force)
             case events.CancelMany():
                 return [record for each in event.each for record in self._from_user(each, now)]
@@ -186,6 +200,12 @@ class Engine:
                 return supervision.holders_gone(table, job, now)
             case events.ProcessesGone():
                 return supervision.processes_gone(table, job, now)
+            case events.DriverAnswered():
+                return suspension_steps.take_answer(job, event.answer, event.fence_problem, now)
+            case events.StateMoved():
+                table.moved[job.id] = event.part
+            case events.SuspendedProcessGone():
+                return suspension_steps.process_gone(job, now)
         return []
 
     def _from_daemon(self, event: events.DaemonEvent, now: Now) -> list[Record]:
@@ -245,6 +265,8 @@ class Engine:
                 self._step.effects.append(effects.Watch(job))
             if lifecycle.is_ending(job):
                 self._step.effects.append(effects.StopProcesses(job))
+            if lifecycle.is_moving(job):
+                self._step.effects.append(effects.MoveGpuState(job))
         self._record(recovery.shutdowns(table, event.receipts, now), now)
         self._record([record for job in state.parked.values() for record in launch_failures.put_back(job, now)], now)
 
@@ -262,7 +284,8 @@ class Engine:
         self._record(booking_review.reassign(table, now), now)
         self._record(booking_review.keep_up(table, now), now)
         self._record(booking_review.preempt(table, now), now)
-        self._plan(now)
+        self._record(resuming.before_plan(table, now), now)
+        self._take_turns(self._plan(now), now)
         self._record(cancellation.give_up_waiting(table, event.before_job, now), now)
         next_due = deferral.next_due(table)
         # A job that was given up on may have stood in another's way.
@@ -270,12 +293,22 @@ class Engine:
         table.next_round = min(table.next_round, next_due, booking_review.next_change(table, now))
         self._step.effects.append(effects.ExplainWaits())
 
-    def _plan(self, now: Now) -> None:
+    def _take_turns(self, plan: Plan | None, now: Now) -> None:
+        """Suspended jobs get the GPUs that the plan has left, and running ones make way for the waiters that it has."""
+        table = self.table
+        resumed = resuming.after_plan(table, plan, now)
+        self._record(resumed, now)
+        if plan and not (resumed or table.paused):
+            self._record(making_way.review(table, plan, now), now)
+            table.next_round = min(table.next_round, making_way.next_change(table, now))
+        table.next_round = min(table.next_round, resuming.next_change(table, now))
+
+    def _plan(self, now: Now) -> Plan | None:
         table, state = self.table, self.table.state
         table.round_was_cut, table.next_round = False, math.inf
         if table.unwritable or not state.queue:
             self._earlier, table.changes_planned = None, table.changes
-            return
+            return None
         plan = Plan(table, now)
         self._record(offers.make_offers(table, plan, self._earlier, now), now)
         for id in plan.starts:
@@ -284,6 +317,7 @@ class Engine:
         # While a GPU is being handed on, a plan would say no more than that.
         if not (plan.is_cut or (self._earlier and plan.capacity.is_emptying)):
             self._earlier = EarlierPlan(plan, state.next_job, set(state.parked))
+        return plan
 
     def _record(self, records: list[Record], now: Now) -> None:
         """Apply these records, all or none, and then some of what follows from them."""
@@ -302,7 +336,7 @@ class Engine:
     def _apply(self, records: list[Record], now: Now, *, is_written: bool) -> None:
         table, known = self.table, len(self.table.state.events)
         for record in records:
-            reactions.before_record(table, record)
+            reactions.before_record(table, record, now)
             apply_record(table.state, record)
             if not is_written:
                 self._step.records.append(record)

@@ -10,6 +10,7 @@ from gpud.core.jobs.updates import Change
 from gpud.core.state.model import Job, Lease, Notification, Process, Reading, Spec
 from gpud.core.state.policy import Policy
 from gpud.core.state.records import Record
+from gpud.core.suspension.steps import Answer
 
 # These ask for a new duty. Each gives a proposal, which counts only once it is on disk.
 
@@ -80,7 +81,55 @@ class CancelBooking:
     booker: bookings.Booker
 
 
-ProposingEvent = Admit | Adopt | Confirm | TakeOffer | Update | Join | Drain | Book | ChangeBooking | CancelBooking
+@dataclass(frozen=True)
+class Suspend:
+    job: Job
+    user: str
+    by_admin: bool = False  # who is not its owner
+
+
+@dataclass(frozen=True)
+class Resume:
+    job: Job
+    user: str
+    is_admin: bool = False
+
+
+@dataclass(frozen=True)
+class CallDriver:
+    """This process is ready to call the driver for a job that is suspending or resuming."""
+
+    job: Job
+    caller: Process
+    deadline: float  # uptime
+
+
+@dataclass(frozen=True)
+class Prove:
+    """The result of `gpud check --suspend`, by UUID."""
+
+    driver: str
+    passed: tuple[str, ...]
+    failed: tuple[str, ...]
+    user: str
+
+
+ProposingEvent = (
+    Admit
+    | Adopt
+    | Confirm
+    | TakeOffer
+    | Update
+    | Join
+    | Drain
+    | Book
+    | ChangeBooking
+    | CancelBooking
+    | Suspend
+    | Resume
+    | CallDriver
+    | Prove
+)
 
 # From a job's owner, or an admin. These take effect even on a full disk.
 
@@ -191,7 +240,7 @@ class ExitStatusLost:
 
 @dataclass(frozen=True)
 class SignalWasDelayed:
-    """The SIGTERM of an ending job had to wait for the disk."""
+    """The SIGTERM of an ending job had to wait for the disk, or for its GPU state."""
 
     job: Job
 
@@ -229,6 +278,24 @@ class ProcessesGone:
     job: Job
 
 
+@dataclass(frozen=True)
+class DriverAnswered:
+    job: Job
+    answer: Answer
+    fence_problem: str | None = None  # why its fence could not be shut, where the answer called for that
+
+
+@dataclass(frozen=True)
+class StateMoved:
+    job: Job
+    part: float
+
+
+@dataclass(frozen=True)
+class SuspendedProcessGone:
+    job: Job
+
+
 ProcessEvent = (
     LaunchHangs
     | LaunchFailed
@@ -247,6 +314,9 @@ ProcessEvent = (
     | WaiterGone
     | HoldersGone
     | ProcessesGone
+    | DriverAnswered
+    | StateMoved
+    | SuspendedProcessGone
 )
 
 # The machine, the disk, and the daemon itself.

@@ -7,7 +7,8 @@ from gpud.core import effects
 from gpud.core.bookings import phases
 from gpud.core.effects import Effect
 from gpud.core.jobs import launch_failures
-from gpud.core.scheduler import offers
+from gpud.core.scheduler import idle_reclaim, offers
+from gpud.core.scheduler.loans import goes_on_by_itself
 from gpud.core.state import lifecycle, records
 from gpud.core.state.model import Job, Now
 from gpud.core.state.records import JobRecord, Record
@@ -20,13 +21,16 @@ _NO_BEARING_ON_STARTS = (
     records.Warned,
     records.Joined,
     records.Tallied,
+    records.Calling,
 )
 
 
-def before_record(table: Table, record: Record) -> None:
-    """A command that is to be ended may yet exit by itself first. supervision.py then lets its own outcome stand."""
+def before_record(table: Table, record: Record, now: Now) -> None:
+    if isinstance(record, records.Unsuspended):
+        idle_reclaim.note_resumed(table, table.state.jobs[record.job], now)
     if not isinstance(record, records.Ending):
         return
+    # A command that is to be ended may yet exit by itself first. supervision.py then lets its own outcome stand.
     if record.outcome in ("cancelled", "timeout") and lifecycle.is_running(table.state.jobs[record.job]):
         table.unsignalled.add(record.job)
 
@@ -46,6 +50,8 @@ def after_record(table: Table, record: Record, now: Now) -> list[Effect]:
     if isinstance(record, records.Queued | records.Split):
         job = table.state.jobs[record.job]
         return ready_for_offer(table, job, now) if job.spec.batch else [effects.Watch(job)]
+    if isinstance(record, records.SuspensionRecord):
+        return _after_suspension_record(table, table.state.jobs[record.job], record)
     if isinstance(record, JobRecord):
         return _after_job_record(table, table.state.jobs[record.job], record, now)
     return []
@@ -87,6 +93,36 @@ def _after_job_record(table: Table, job: Job, record: JobRecord, now: Now) -> li
                 effects.ExplainWaits(),
             ]
     return []
+
+
+def _after_suspension_record(table: Table, job: Job, record: records.SuspensionRecord) -> list[Effect]:
+    if isinstance(record, records.Calling):
+        return []
+    found: list[Effect] = [effects.ReadGpus(), effects.ExplainWaits()]
+    if lifecycle.is_running(job):
+        found.append(effects.Watch(job))  # its deadline has moved
+    if isinstance(record, records.Suspending | records.Resuming):
+        table.moved.pop(job.id, None)
+        found.append(effects.MoveGpuState(job))
+    if isinstance(record, records.Suspended):
+        found.append(effects.WatchGpusEmpty())
+    if news := _news_of_suspension(job, record):
+        found.append(effects.SendMessage(job.id, f"job {job.marked_ref} {news}"))
+    return found
+
+
+def _news_of_suspension(job: Job, record: records.SuspensionRecord) -> str | None:
+    """For its terminal or its log."""
+    if isinstance(record, records.Suspended) and job.suspension and not record.put_off:
+        then = "it goes on by itself" if goes_on_by_itself(job) else f"`gpuctl resume {job.marked_ref}` lets it go on"
+        return f"is suspended: {job.suspension.reason}; {then}"
+    if isinstance(record, records.Unsuspended | records.Resuming) and record.failure:
+        if record.failure.retry_at is None:
+            return f"has lost its GPU state: {record.failure.why}"
+        return f"could not be suspended, and goes on: {record.failure.why}" if lifecycle.is_running(job) else None
+    if isinstance(record, records.Unsuspended):
+        return "goes on"
+    return None
 
 
 def _withdraw_offer_if_parked(table: Table, job: Job) -> None:

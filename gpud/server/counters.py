@@ -3,10 +3,11 @@
 from bisect import bisect_left
 from collections import Counter
 from itertools import accumulate
+from typing import get_args
 
 from gpuctl.protocol import replies
-from gpud.core.state.model import Job
-from gpud.core.state.records import Ended, Faulted, Noted, Record, Started
+from gpud.core.state.model import Job, SuspendCause
+from gpud.core.state.records import Ended, Faulted, Noted, Record, Resuming, Started, Suspended, Unsuspended
 from gpud.core.state.table import Table
 from gpud.server import views
 
@@ -22,6 +23,8 @@ class Counters:
         # A counter must be there at zero, or its first rise is not seen.
         self._ended = Counter(dict.fromkeys(("done", "failed", "cancelled", "timeout", "lost"), 0))
         self._troubles = Counter(dict.fromkeys(_TROUBLES, 0))
+        self._suspensions = Counter(dict.fromkeys(get_args(SuspendCause), 0))
+        self._suspend_failures = Counter(suspend=0, resume=0)
 
     def count(self, record: Record) -> None:
         jobs = self._table.state.jobs
@@ -35,6 +38,10 @@ class Counters:
             self._troubles[record.kind] += 1
         elif isinstance(record, Faulted):
             self._troubles["xid"] += 1
+        elif isinstance(record, Suspended) and not record.put_off and (suspension := jobs[record.job].suspension):
+            self._suspensions[suspension.cause] += 1
+        elif isinstance(record, Resuming | Unsuspended) and record.failure:
+            self._suspend_failures["resume" if record.failure.retry_at is None else "suspend"] += 1
 
     def view(self, now: float) -> replies.Stats:
         firsts: dict[str, list[Job]] = {}
@@ -53,4 +60,6 @@ class Counters:
             "waits": {"bounds": list(WAIT_BOUNDS), "counts": list(accumulate(self._waits)), "sum": self._waited},
             "ended": self._ended,
             "troubles": self._troubles,
+            "suspensions": self._suspensions,
+            "suspend_failures": self._suspend_failures,
         }

@@ -43,6 +43,7 @@ from gpud.server.workers.notices import Notices
 from gpud.server.workers.notifier import Notifier
 from gpud.server.workers.poller import Poller
 from gpud.server.workers.supervisor import Supervisor
+from gpud.server.workers.suspender import Suspender
 from gpud.server.workers.tasks import Tasks
 from gpud.settings import Settings
 from gpud.store.store import Store
@@ -93,8 +94,9 @@ class Daemon:
         self._notifier = Notifier(ledger, launches, lambda: poller.settings, spawn)
         self._archiver = Archiver(ledger, store, launches, lambda: poller.settings.keep_history)
         mail = BookingMail(lambda: poller.settings, spawn)
+        suspender = Suspender(ledger, poller, self._enforcer.shelter, spawn)
         self._dispatcher = Dispatcher(
-            ledger, poller, self._launcher, self._supervisor, self._enforcer, notices, self._notifier, mail
+            ledger, poller, self._launcher, self._supervisor, suspender, self._enforcer, notices, self._notifier, mail
         )
         self._parts = Parts(
             ledger=ledger,

@@ -9,11 +9,13 @@ from gpuctl.protocol.units import readable, with_task
 from gpud.core.bookings import phases
 from gpud.core.forecast.waits import Wait, Waits
 from gpud.core.gpus.status import Status, status_of
+from gpud.core.jobs.time_limits import time_run
 from gpud.core.scheduler.offers import PORT_BLOCK
 from gpud.core.state import lifecycle
 from gpud.core.state.model import AuditEvent, Gpu, GpuProcess, Job, Lease, LeasedGpu, Stint
 from gpud.core.state.table import Table
 from gpud.host.process import procfs
+from gpud.server import suspension_views
 
 MAX_UNSUCCESSFUL = 100
 
@@ -32,6 +34,7 @@ def jobs(table: Table, chosen: list[Job], viewer: int, waits: Waits | None = Non
     changes = table.changes
     for job in chosen:
         view = _job(table, job, viewer)
+        suspension_views.add_to_job(view, table, job)
         if lifecycle.is_waiting(job) and (wait := found.get(waiters.get(job.id, 0))):
             _add_wait(view, wait if table.changes == changes else wait.as_guess())
         elif job.live and _is_made_up(job):
@@ -126,7 +129,7 @@ def _tasks(table: Table, job: Job) -> replies.Tasks | None:
 
 def _stints(job: Job) -> tuple[Stint, ...]:
     """With the one that is under way, up to now."""
-    if not lifecycle.has_lease(job):
+    if not lifecycle.has_lease(job) or lifecycle.is_suspended(job):
         return job.stints
     return (*job.stints, Stint(job.open_since, procfs.now().wall, tuple(job.indices)))
 
@@ -134,13 +137,13 @@ def _stints(job: Job) -> tuple[Stint, ...]:
 def _idle(table: Table, job: Job) -> float | None:
     """For how long, once that is long enough to speak of."""
     idleness = table.idleness.get(job.id)
-    return procfs.now().uptime - idleness.since if idleness and idleness.warned else None
+    return procfs.now().uptime - idleness.since if idleness and idleness.warned and not job.suspension else None
 
 
 def _time_left(job: Job) -> float | None:
     if not (lifecycle.has_lease(job) and job.lease and job.lease.deadline is not None):
         return None
-    return max(0, job.lease.deadline - procfs.now().uptime)
+    return max(0, job.lease.deadline - job.lease.begun - time_run(job, procfs.now()))
 
 
 def name_of(table: Table, uuid: str) -> int | str:
@@ -170,6 +173,8 @@ def _demand(table: Table, job: Job) -> replies.Demand:
         "ram": demand.ram,
         "priority": demand.priority,
         "preemptible": demand.preemptible,
+        "suspendable": demand.suspendable,
+        "idle": demand.idle,
     }
 
 
@@ -303,6 +308,7 @@ def _gpu(table: Table, gpu: Gpu, status: Status) -> replies.Gpu:
         "utilization": sample.utilization if sample else None,
         "jobs": [job.id for job in claimants],
         "users": [job.spec.user for job in claimants],
+        "suspended": suspension_views.suspended_on(table, gpu.uuid),
         "processes": [_gpu_process(table, gpu, process) for process in table.processes_on(gpu.uuid)],
     }
 
@@ -379,6 +385,8 @@ def status_line(table: Table) -> str:
         f"{len(table.state.owners) + len(table.state.sharers)}/{len(shown)} GPUs leased",
         f"{waiting_by_user(table).total()} waiting",
     ]
+    if table.state.suspended:
+        parts.append(f"{len(table.state.suspended)} suspended")
     if not table.paused:
         states = Counter(status.state for gpu, status in _statuses(table).items() if gpu in shown)
         parts += [f"{number} {state}" for state, number in states.items() if state not in ("free", "leased")]

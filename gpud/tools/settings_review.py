@@ -42,6 +42,8 @@ def _settings_among_resources(resources: Section) -> Iterator[Doubt]:
     """[resources] takes any name, and is the last table of the packaged file, so it catches whatever is appended."""
     for name in resources.values:
         text = _at(resources, name, f"{name} is under [resources], so it only names a resource for --res")
+        if HOMES.get(name) == "under [suspend]":
+            continue  # sites may have had a resource such as `jobs` before it was a setting's name
         if name in HOMES:
             yield Doubt("FAULT", text, f"the setting belongs {HOMES[name]}; for a resource, choose another name")
         elif alike := difflib.get_close_matches(name.lower().replace("-", "_"), HOMES, n=1, cutoff=_ALIKE):

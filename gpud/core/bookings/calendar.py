@@ -4,6 +4,8 @@
 - Before that, a job may have them if its limit and grace period end in time, or if it is preemptible and has time
   to make way.
 - A job with no limit is kept from them only within the `horizon`, or a distant booking would idle the machine.
+- A suspended job goes on as if it started now, with the time that it has left. If gpud could suspend it again, it only
+  needs the time to go there and back.
 """
 
 import math
@@ -11,10 +13,11 @@ from bisect import bisect_left
 from dataclasses import dataclass
 
 from gpud.core.bookings import phases
-from gpud.core.jobs.time_limits import longest_stay
+from gpud.core.jobs.time_limits import longest_stay, save_seconds, time_run
 from gpud.core.state.booking import Booking
 from gpud.core.state.model import Job, Now
 from gpud.core.state.table import Table
+from gpud.core.suspension import eligibility
 
 MARGIN = 1.0  # seconds, for a job to start after its offer, and to die after its SIGKILL
 NO_GPUS: frozenset[str] = frozenset()
@@ -30,7 +33,7 @@ class _OfOthers:
 
 class Calendar:
     def __init__(self, table: Table, now: Now, margin: float = MARGIN) -> None:
-        self._policy, self._now, self._margin = table.policy, now, margin
+        self._table, self._policy, self._now, self._margin = table, table.policy, now, margin
         self.bookings = phases.in_force(table, now)
         self._covered = {booking.id: phases.covered(table, booking) for booking in self.bookings}
         self._owners = {booking.uid for booking in self.bookings}
@@ -73,9 +76,12 @@ class Calendar:
 
     def _lead(self, job: Job) -> float:
         """For how long before a booking's start it bars the job."""
-        if job.spec.demand.preemptible:
-            return self._policy.grace_for(job.spec.demand) + self._margin
+        moves = 2 * save_seconds(job.suspension.memory) if job.suspension else 0
+        if job.spec.demand.preemptible or (job.suspension and eligibility.could_be_again(self._table, job)):
+            return moves + self._policy.grace_for(job.spec.demand) + self._margin
         stay = longest_stay(self._policy, job.spec)
+        if job.suspension:
+            stay += moves - time_run(job, self._now)
         return self._policy.bookings.horizon if stay == math.inf else stay + self._margin
 
     def _barring(self, job: Job) -> tuple[_OfOthers, int]:

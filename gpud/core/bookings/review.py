@@ -15,6 +15,8 @@ from gpud.core.state.booking import Booking
 from gpud.core.state.model import Job, Now
 from gpud.core.state.records import Booked, BookingForgotten, Record, note_to_owner
 from gpud.core.state.table import Table
+from gpud.core.suspension import eligibility, steps
+from gpud.core.suspension.budget import Budget
 
 REMINDER = 3600.0  # before the start
 KEEP = 7 * 86400.0  # after the end
@@ -38,22 +40,30 @@ def reassign(table: Table, now: Now) -> list[Record]:
 
 
 def _jobs_to_preempt(table: Table, now: Now) -> list[tuple[float, Job, Booking]]:
-    """Each with the time at which it must be told to go."""
-    bookings = phases.in_force(table, now)
-    if not bookings or not any(job.spec.demand.preemptible for job in table.state.leased.values()):
+    """Each with the time at which it must be suspended, or told to go."""
+    bookings, running = phases.in_force(table, now), table.state.leased.values()
+    if not bookings or not any(
+        job.spec.demand.preemptible or eligibility.has_consent(table.policy, job.spec) for job in running
+    ):
         return []
     outlook, found = Outlook(table, now), {}
     for booking in reversed(bookings):
         for job in outlook.jobs_in_the_way(booking):
-            if job.spec.demand.preemptible and lifecycle.is_running(job):
+            if lifecycle.is_running(job) and (job.spec.demand.preemptible or outlook.suspends(booking, job)):
                 found[job.id] = outlook.last_call(job, booking), job, booking
     return list(found.values())
 
 
 def preempt(table: Table, now: Now) -> list[Record]:
     records: list[Record] = []
+    budget = Budget(table)
     for due, job, booking in _jobs_to_preempt(table, now):
-        if now.wall >= due:
+        if now.wall < due or (job.suspension and job.suspension.trouble is None):
+            continue
+        if not (booking.is_maintenance or table.paused or budget.why_not(job, now)):
+            budget.take(eligibility.memory_of(table, job))
+            records.append(steps.begin(table, job, "booking", f"it made way for {booking.label}", now))
+        elif job.spec.demand.preemptible:
             verdict = Verdict("cancelled", "preemption", f"it is preemptible, and made way for {booking.label}")
             records += endings.cut_short(table, job, verdict, now)
     return records
@@ -112,8 +122,8 @@ def _announce_phase(table: Table, booking: Booking, now: Now) -> Booked | None:
 
 
 def _announce_risks(booking: Booking, found: list[risks.Risk], now: Now) -> list[Record]:
-    """A preemptible job has been told already, by its SIGTERM."""
-    lasting = [risk for risk in found if not (risk.job and risk.job.spec.demand.preemptible)]
+    """A job that is making way has been told already."""
+    lasting = [risk for risk in found if not risk.is_passing]
     new = [risk for risk in lasting if risk.key not in booking.told]
     if not new or len(booking.told) > MAX_RISKS_TOLD:
         return []

@@ -1,7 +1,8 @@
 """What may keep a booking from its GPUs. It is worked out afresh each time, so it is right after any clock step.
 
-A booking ends no job that is not preemptible. So it is at risk from a job that may outlast its start, from a process
-in no job, and from a GPU that is out of service.
+A booking suspends the jobs that it may, and ends no job that is not preemptible. So it is at risk from any other job
+that may outlast its start, from a process in no job, and from a GPU that is out of service. Maintenance suspends no
+job, since a reset or a reboot would lose it.
 """
 
 import math
@@ -14,10 +15,13 @@ from gpuctl.protocol import mentions
 from gpud.core.bookings import phases
 from gpud.core.bookings.calendar import MARGIN
 from gpud.core.gpus.status import Status, computing, describe, is_emptying, trouble_of
-from gpud.core.jobs.time_limits import latest_end
+from gpud.core.jobs.time_limits import latest_end, save_seconds
+from gpud.core.state import lifecycle
 from gpud.core.state.booking import Booking
 from gpud.core.state.model import Gpu, Job, Now
 from gpud.core.state.table import Table
+from gpud.core.suspension import eligibility
+from gpud.core.suspension.budget import Budget
 
 MAX_NAMED = 3
 
@@ -28,10 +32,11 @@ class Fitness(IntEnum):
     SPOKEN_FOR = 0  # its jobs leave in time, or use the booking. Taking it leaves an empty GPU to others
     EMPTY = 1
     PREEMPTIBLE = 2  # its job would have to be ended now
-    OWNERS = 3  # a job of the booking's owner will still be there
-    LATE = 4  # a job's limit ends after the start. From here on, the booking is at risk
-    ENDLESS = 5
-    BROKEN = 6
+    SUSPENDED = 3  # its job is suspended, or would have to be
+    OWNERS = 4  # a job of the booking's owner will still be there
+    LATE = 5  # a job's limit ends after the start. From here on, the booking is at risk
+    ENDLESS = 6
+    BROKEN = 7
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Risk:
     key: str  # the same for as long as the risk is
     text: str
     job: Job | None = None
+    is_passing: bool = False  # its job is making way
 
 
 class Outlook:
@@ -49,6 +55,25 @@ class Outlook:
         self.gpus = {gpu.uuid: gpu for gpu in table.managed()}
         self._troubles = {uuid: found for uuid, gpu in self.gpus.items() if (found := _lasting_trouble(table, gpu))}
         self._jobs = {uuid: table.claimants(uuid) for uuid in table.state.gpus}
+        self._suspended: defaultdict[str, list[Job]] = defaultdict(list)
+        for job in table.state.suspended.values():
+            if job.suspension and lifecycle.phase_of(job) == "suspended":
+                self._suspended[job.suspension.gpu.uuid].append(job)
+
+    @cached_property
+    def _suspendable(self) -> dict[int, int]:
+        """The GPU memory of each job that gpud could suspend now, or is suspending or resuming."""
+        table, found = self._table, {}
+        for job in table.state.leased.values():
+            if job.suspension and lifecycle.is_running(job) and job.suspension.trouble is None:
+                if job.suspension.step == "suspending" or eligibility.could_be_again(table, job):
+                    found[job.id] = job.suspension.memory
+            elif not Budget(table).why_not(job, self._now):
+                found[job.id] = eligibility.memory_of(table, job)
+        return found
+
+    def suspends(self, booking: Booking, job: Job) -> bool:
+        return not booking.is_maintenance and job.id in self._suspendable
 
     @cached_property
     def clashes(self) -> dict[int, Booking]:
@@ -75,8 +100,10 @@ class Outlook:
         return job.lease.grace if job.lease else self._table.policy.grace_for(job.spec.demand)
 
     def last_call(self, job: Job, booking: Booking) -> float:
-        """When a preemptible job must be told to go."""
-        return booking.begins - (self._grace_of(job) + MARGIN)
+        """When a job must be suspended, or told to go. A preemptible one is still ended in time if its save fails."""
+        saving = save_seconds(self._suspendable[job.id]) if self.suspends(booking, job) else 0
+        ending = self._grace_of(job) if job.spec.demand.preemptible else 0
+        return booking.begins - (saving + ending + MARGIN)
 
     def fitness(self, booking: Booking, uuid: str) -> Fitness:
         trouble = self._troubles.get(uuid)
@@ -84,7 +111,8 @@ class Outlook:
             return Fitness.BROKEN
         if trouble:
             return Fitness.ENDLESS
-        return max((self._fitness_with(job, booking, uuid) for job in self._jobs[uuid]), default=Fitness.EMPTY)
+        fitness = max((self._fitness_with(job, booking, uuid) for job in self._jobs[uuid]), default=Fitness.EMPTY)
+        return max(fitness, Fitness.SUSPENDED) if self._suspended.get(uuid) else fitness
 
     def _fitness_with(self, job: Job, booking: Booking, uuid: str) -> Fitness:
         is_own, has_begun = job.spec.uid == booking.uid, self._now.wall >= booking.begins
@@ -100,6 +128,8 @@ class Outlook:
             return Fitness.SPOKEN_FOR if has_begun and uuid in booking.uuids else Fitness.OWNERS
         if job.spec.demand.preemptible:
             return Fitness.PREEMPTIBLE
+        if self.suspends(booking, job):
+            return Fitness.SUSPENDED
         return Fitness.LATE if end < math.inf else Fitness.ENDLESS
 
     def jobs_in_the_way(self, booking: Booking) -> list[Job]:
@@ -116,23 +146,29 @@ class Outlook:
             return []
         found = []
         for job in self.jobs_in_the_way(booking):
-            if not self.will_make_way(job, booking):
+            if self.will_make_way(job, booking):
+                continue
+            if job.spec.demand.preemptible or self.suspends(booking, job):
+                found.append(Risk(f"job {job.id}", f"{job.label} is still making way", job, is_passing=True))
+            else:
                 found.append(Risk(f"job {job.id}", self._why_it_may_stay(job), job))
         for uuid in sorted(phases.covered(self._table, booking)):
             if text := self._trouble_for(booking, uuid):
                 found.append(Risk(uuid, text))
+            for job in self._suspended.get(uuid, ()) if booking.is_maintenance else ():
+                found.append(Risk(f"job {job.id}", f"{job.label} is suspended, and a reset would lose it", job))
         if other := self.clashes.get(booking.id):
             found.append(Risk(other.name, f"the clock was set back, and it now shares a GPU with {other.label}"))
         return found
 
     def will_make_way(self, job: Job, booking: Booking) -> bool:
+        if self.suspends(booking, job):
+            return self._now.wall < booking.begins
         return job.spec.demand.preemptible and self._now.wall + self._grace_of(job) <= booking.begins
 
     def _why_it_may_stay(self, job: Job) -> str:
         if not job.spec.is_contained:
             return f"{job.label} is a script's lease, which gpud cannot end"
-        if job.spec.demand.preemptible:
-            return f"{job.label} is still making way"
         if (end := self.end_of(job)) < math.inf:
             return f"{job.label} may run until {mentions.time(end)}"
         return f"{job.label} has no time limit"

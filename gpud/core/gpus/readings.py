@@ -23,6 +23,7 @@ def take_in(table: Table, reading: Reading, before_event: int, now: Now) -> list
         return records
 
     table.samples = {sample.gpu.uuid: sample for sample in _identified(table, reading.samples) if sample.gpu}
+    table.driver = reading.driver
     table.seen.update(table.samples)
     bystanders.take_in(table, listed_before)
     gpus = _inventory(table)

@@ -18,7 +18,7 @@ LEFTOVER_SLACK = 512 * MIB
 # With no baseline, only a large share is evidence of a process that the driver does not list. Desktops
 # have been seen to hold over a tenth of a card beyond the sum of their processes.
 HIDDEN_SHARE = 0.25
-_MPS_SERVER = ("nvidia-cuda-mps-server",)
+MPS_SERVER = ("nvidia-cuda-mps-server",)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def _holding_the_only_context(table: Table, sample: Sample, uuid: str) -> list[G
     return [
         process
         for process in table.processes_on(uuid)
-        if process.compute and not bystanders.is_one_of(process, _MPS_SERVER)
+        if process.compute and not bystanders.is_one_of(process, MPS_SERVER)
     ]
 
 

@@ -11,10 +11,14 @@ from dataclasses import dataclass
 from signal import Signals
 
 from gpuctl.protocol.units import format_time
+from gpud.core.jobs import time_limits
 from gpud.core.state import lifecycle
 from gpud.core.state.model import Cause, Job, Now, Outcome
 from gpud.core.state.records import Ended, Ending, Record, Requeued
 from gpud.core.state.table import Table
+
+# A job whose GPU state is on the move gets its SIGTERM when that is back, or else after this many times a save.
+MOVES_BEFORE_SIGNAL = 4
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,10 @@ def begin_ending(job: Job, verdict: Verdict, now: Now) -> list[Record]:
     assert job.lease
     if not lifecycle.is_running(job):
         return []
-    return [ending_record(job, verdict, now.uptime + job.lease.grace, now)]
+    kill_at = now.uptime + job.lease.grace
+    if job.suspension and lifecycle.is_moving(job) and not job.exited:
+        kill_at += MOVES_BEFORE_SIGNAL * time_limits.save_seconds(job.suspension.memory)
+    return [ending_record(job, verdict, kill_at, now)]
 
 
 def cut_short(table: Table, job: Job, verdict: Verdict, now: Now) -> list[Record]:
@@ -57,6 +64,8 @@ def cut_short(table: Table, job: Job, verdict: Verdict, now: Now) -> list[Record
 
 
 def time_up(table: Table, job: Job, now: Now) -> list[Record]:
+    if time_limits.clock_is_stopped(job):
+        return []
     reason = f"it reached its time limit of {format_time(job.spec.demand.time or 0)}"
     return cut_short(table, job, Verdict("timeout", "time-limit", reason), now)
 
@@ -75,12 +84,14 @@ def finish_as(table: Table, job: Job, verdict: Verdict, now: Now) -> list[Record
 
 
 def _runs_again(table: Table, job: Job, verdict: Verdict) -> bool:
-    """Only a submitted job does: after a preemption, after a reboot, or after a failure if it has --retries left."""
+    """Only a submitted job does: after a preemption, a reboot or a failed restore, or if it has --retries left."""
     batch = job.spec.batch
     if batch is None or _sweep_is_called_off(table, job):
         return False
     if verdict.cause == "preemption":
         return True
+    if verdict.cause == "restore":
+        return batch.restart
     if verdict.cause == "reboot":
         return batch.restart and table.policy.restart_after_reboot
     return verdict.outcome == "failed" and has_retries(table, job)

@@ -107,7 +107,7 @@ def processes_gone(table: Table, job: Job, now: Now) -> list[Record]:
 
 def warning_due(table: Table, job: Job, now: Now) -> list[Record]:
     """It is time for the job's --signal."""
-    if lifecycle.is_running(job) and job.id not in table.exiting:
+    if lifecycle.phase_of(job) == "running" and job.id not in table.exiting:
         return [Warned(now.wall, job.id)]
     return []
 
@@ -121,8 +121,14 @@ def must_wait_for_disk(table: Table, job: Job) -> bool:
     return table.unwritable is not None and job.cause == "preemption" and not job.signalled
 
 
+def may_wait_for_gpu_state(job: Job, now: Now) -> bool:
+    """Whether an ending job's whole grace period would still be left. `endings.begin_ending` allows for a move."""
+    assert job.lease
+    return not (job.exited or job.signalled) and now.uptime + job.lease.grace < (job.kill_at or 0)
+
+
 def restart_grace(job: Job, now: Now) -> list[Record]:
-    """For an ending job whose signal had to wait for the disk."""
+    """For an ending job whose signal had to wait for the disk, or for its GPU state."""
     verdict = endings.verdict_so_far(job)
     assert job.lease
     assert verdict

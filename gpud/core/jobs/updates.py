@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from gpuctl.protocol.units import format_time
 from gpuctl.protocol.wire import Refusal
 from gpud.core.gpus.matching import suits
-from gpud.core.jobs import admission, validation
+from gpud.core.jobs import admission, time_limits, validation
 from gpud.core.state import lifecycle
 from gpud.core.state.model import Job, Now
 from gpud.core.state.records import Record, Updated
@@ -81,8 +81,7 @@ def _check(table: Table, job: Job, change: Change, is_admin: bool) -> None:
 
 def _check_time_of_running(table: Table, named: Job, job: Job, time: float, is_admin: bool, now: Now) -> None:
     """`job` is the one that was `named`, or a task of it."""
-    assert job.lease
-    ran = now.uptime - job.lease.begun
+    ran = time_limits.time_run(job, now)
     if ran >= time:
         who = "it" if job is named else "a task"
         raise Refusal(

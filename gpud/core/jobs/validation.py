@@ -45,9 +45,27 @@ def _check_demand(spec: Spec) -> None:
         raise Refusal("cannot look back so far", f"keep --window to {format_time(MAX_WINDOW)}", "usage")
     if demand.preemptible and not spec.is_contained:
         raise Refusal("cannot make a script's lease preemptible: gpud never signals it", "use `gpuctl run`", "usage")
+    if demand.idle is not None and not 0 < demand.idle <= MAX_TIME:
+        raise Refusal("cannot set that idle limit", "give a time above 0, or leave out --idle", "usage")
+    if demand.idle and not spec.is_contained:
+        raise Refusal("cannot give a script's lease an idle limit: gpud never signals it", "use `gpuctl run`", "usage")
+    if demand.suspendable and (why := why_never_suspended(spec)):
+        raise Refusal(f"cannot make it suspendable: {why}", "leave out --suspendable", "usage")
     names = {need.name for need in demand.res if not need.name.startswith("-")}
     if len(names) < len(demand.res) or len(names) > MAX_CHOICES:
         raise Refusal("cannot use that --res", "name each resource once, as in --res licence=2", "usage")
+
+
+def why_never_suspended(spec: Spec) -> str | None:
+    """By what it asks for. A job for `-n 1-4` may get one GPU, but nobody can count on that."""
+    demand = spec.demand
+    if not spec.is_contained:
+        return "it is a script's lease, whose processes gpud leaves alone"
+    if demand.share:
+        return "it shares its GPU"
+    if (demand.gpus_max or demand.gpus) != 1:
+        return "only a job for exactly one GPU can be suspended"
+    return None
 
 
 def _check_warning(spec: Spec) -> None:

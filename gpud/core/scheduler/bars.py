@@ -1,4 +1,4 @@
-"""The GPUs that a job may not have even if they are empty: booked ones, reserved ones, and the short lane."""
+"""The GPUs that a job may not have even if they are empty: booked, reserved or lent ones, and the short lane."""
 
 import math
 from collections.abc import Collection, Hashable
@@ -6,6 +6,7 @@ from collections.abc import Collection, Hashable
 from gpud.core.bookings.calendar import Calendar
 from gpud.core.scheduler import short_lane
 from gpud.core.scheduler.capacity import Capacity, shape_of, without_window
+from gpud.core.scheduler.loans import Loans
 from gpud.core.state.model import Job, Now
 from gpud.core.state.table import Table
 
@@ -14,13 +15,15 @@ class Bars:
     def __init__(self, table: Table, capacity: Capacity, now: Now) -> None:
         self._policy, self._capacity, self._emptied = table.policy, capacity, capacity.emptied()
         self.calendar = Calendar(table, now)
+        self.loans = Loans(table, self.calendar, now)
         self.next_change = math.inf  # when a booking comes near enough to bar a job that the plan rests on
         self._prospects: dict[Hashable, bool] = {}
 
     def kind_of(self, job: Job) -> Hashable:
         """Jobs of one kind fit in the same room, and have the same bars but for reservations."""
         spec = job.spec
-        return shape_of(spec.demand), spec.uid, self.calendar.barred_gpus(job), short_lane.is_long(self._policy, job)
+        bars = self.calendar.barred_gpus(job), self.loans.barred_gpus(job), short_lane.is_long(self._policy, job)
+        return shape_of(spec.demand), spec.uid, bars
 
     def lane(self, job: Job, capacity: Capacity, reserved: Collection[str] = ()) -> frozenset[str]:
         """`reserved` are the GPUs that are kept for long jobs."""
@@ -31,7 +34,7 @@ class Bars:
 
     def lasting(self, job: Job, capacity: Capacity) -> frozenset[str]:
         """Those that no reservation has a part in."""
-        return self.calendar.barred_gpus(job) | self.lane(job, capacity)
+        return self.calendar.barred_gpus(job) | self.lane(job, capacity) | self.loans.barred_gpus(job)
 
     def watch(self, job: Job) -> None:
         """The plan keeps something for this job, and must be made anew when a booking bars it."""
@@ -53,4 +56,5 @@ class Bars:
         return fits
 
     def _fits_in(self, job: Job, then: Capacity) -> bool:
-        return then.fits(without_window(job.spec.demand), self.lasting(job, then))
+        barred = self.calendar.barred_gpus(job) | self.lane(job, then) | self.loans.barred_for_long(job)
+        return then.fits(without_window(job.spec.demand), barred)

@@ -21,7 +21,7 @@ from gpud.core.state.table import Table
 MEMORY_SLACK = 256 * MIB
 TAKEN = "taken"  # the obstacle that the jobs on a GPU are
 
-_NO_BEARING_ON_ROOM = ("time", "grace", "signal", "signal_before", "priority")
+_NO_BEARING_ON_ROOM = ("time", "grace", "signal", "signal_before", "priority", "suspendable", "idle")
 # Demands of one shape fit in the same room, so a long queue of them is weighed once.
 shape_of = attrgetter(*(field.name for field in fields(Demand) if field.name not in _NO_BEARING_ON_ROOM))
 
@@ -34,6 +34,11 @@ def without_window(demand: Demand) -> Demand:
 def _free_memory(gpu: Gpu, demand: Demand, used: float) -> float:
     """An empty GPU has room for any job that it suits."""
     return sizes.most_to_ask(gpu, demand.share) if used <= MEMORY_SLACK else sizes.room(gpu) - used
+
+
+def _saved_state(job: Job) -> int:
+    """The RAM that a suspended job takes beyond its --ram."""
+    return job.suspension.memory if job.suspension else 0
 
 
 class Capacity:
@@ -51,6 +56,7 @@ class Capacity:
         self._forget_sums()
         for job in table.state.leased.values():
             self.take(job, tuple(gpu.uuid for gpu in job.gpus))
+            self.left["--ram"] -= _saved_state(job)
         for id, offer in table.offers.items():
             self.take(table.state.jobs[id], offer.uuids)
 
@@ -79,6 +85,7 @@ class Capacity:
             _, uuids = then.jobs.pop(job.id)
             if needs := job.spec.demand.needs:
                 then.left.update(needs)
+            then.left["--ram"] += _saved_state(job)
             vacated.update(uuids)
             for uuid in uuids:
                 then.on[uuid] = tuple(other for other in then.on[uuid] if other is not job)

@@ -1,5 +1,6 @@
 """Says why a job waits. It is worked out when asked for, from the same plan that grants."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,12 +10,14 @@ from gpud.core.bookings import phases
 from gpud.core.gpus.matching import suits
 from gpud.core.jobs.feasibility import amount_of
 from gpud.core.jobs.updates import is_decided_by_admin
+from gpud.core.scheduler import loans
 from gpud.core.scheduler.capacity import TAKEN
 from gpud.core.scheduler.plan import Plan
 from gpud.core.state import lifecycle
 from gpud.core.state.booking import Booking
-from gpud.core.state.model import Gpu, Job
+from gpud.core.state.model import Gpu, Job, Now
 from gpud.core.state.table import Table
+from gpud.core.suspension import eligibility
 
 MAX_OBSTACLES = 4
 MAX_BLOCKERS = 64
@@ -40,6 +43,8 @@ ReasonCode = Literal[
     "batch",
     "stopped",
     "paused",
+    "lent",
+    "moving",
 ]
 
 
@@ -152,8 +157,9 @@ def _lack_of_gpus(table: Table, plan: Plan, job: Job, suitable: list[Gpu]) -> Wh
     demand, capacity = job.spec.demand, plan.capacity
     booked, reserved = plan.bars.calendar.bookings_against(job), plan.reservations.reserved_for(job)
     lane = plan.reservations.lane(job)
+    lent = plan.bars.loans.barred_gpus(job)
     empty = capacity.usable(demand)
-    usable = [gpu for gpu in empty if not (gpu.uuid in booked or gpu.uuid in reserved or gpu.uuid in lane)]
+    usable = [gpu for gpu in empty if not any(gpu.uuid in barred for barred in (booked, reserved, lane, lent))]
     if len(usable) >= demand.gpus:
         return None
     holders: list[Job] = []
@@ -172,6 +178,10 @@ def _lack_of_gpus(table: Table, plan: Plan, job: Job, suitable: list[Gpu]) -> Wh
         elif gpu.uuid in reserved and gpu.uuid not in booked:
             others.append(reserved[gpu.uuid])
             obstacles.append(f"GPU {gpu.label} is kept for {reserved[gpu.uuid].label}")
+        elif gpu.uuid in lent and gpu.uuid not in booked:
+            lenders = plan.bars.loans.lenders[gpu.uuid]
+            others += lenders
+            obstacles.append(f"GPU {gpu.label} is kept for {_names(job, lenders)}")
         elif gpu.uuid in lane:
             obstacles.append(f"GPU {gpu.label} is kept for jobs of up to --time {format_time(table.policy.short.time)}")
 
@@ -187,9 +197,35 @@ def _lack_of_gpus(table: Table, plan: Plan, job: Job, suitable: list[Gpu]) -> Wh
         if only_booked:
             code = "maintenance" if all(booking.is_maintenance for booking in only_booked) else "booking"
             advice = _time_that_fits(plan, job, only_booked, demand.gpus - len(usable))
+        elif any(gpu.uuid in reserved for gpu in empty):
+            code = "kept"
         else:
-            code = "kept" if any(gpu.uuid in reserved for gpu in empty) else "short-lane"
-    return Why(code, "; ".join(parts), blockers, advice)
+            code = "lent" if any(gpu.uuid in lent for gpu in empty) else "short-lane"
+    return Why(code, "; ".join(parts), blockers, advice or _how_to_borrow(table, plan, job, suitable, len(usable)))
+
+
+def _how_to_borrow(table: Table, plan: Plan, job: Job, suitable: list[Gpu], usable: int) -> str | None:
+    """If a time limit would give it enough GPUs of jobs that are suspended, or idle and would be."""
+    if not job.spec.is_contained:
+        return None
+    longest = []
+    for gpu in suitable:
+        on_it = plan.capacity.on[gpu.uuid]
+        if not on_it and (lenders := plan.bars.loans.refusing(job, gpu.uuid)):
+            longest.append(min(loans.longest_loan(table, loans.suspension_of(each).cause) for each in lenders))
+        elif on_it and _is_idle_and_would_lend(table, on_it[0], job, plan.now):
+            longest.append(math.inf)
+    if not longest or usable + len(longest) < job.spec.demand.gpus:
+        return None
+    limit = "a --time" if min(longest) == math.inf else f"a --time of up to {format_time(min(longest))}"
+    return f"with {limit}, it could borrow the GPU of a job that is idle or suspended"
+
+
+def _is_idle_and_would_lend(table: Table, holder: Job, job: Job, now: Now) -> bool:
+    idleness = table.idleness.get(holder.id)
+    if not (idleness and idleness.warned) or eligibility.to_gpud(table, holder, now):
+        return False
+    return not (loans.leaves_in_time(table, job, "idle") or eligibility.has_consent(table.policy, job.spec))
 
 
 def _kept_for(booking: Booking, gpus: list[Gpu]) -> str:
@@ -232,7 +268,8 @@ def _names(job: Job, others: list[Job]) -> str:
     def name(other: Job) -> str:
         if other.id in job.spec.inside:
             return f"{other.label} (its own script)"
-        return f"{other.label} (ending)" if lifecycle.is_ending(other) else other.label
+        phase = lifecycle.phase_of(other)
+        return other.label if phase in ("queued", "running") else f"{other.label} ({phase})"
 
     return ", ".join(_first_few(list(dict.fromkeys(map(name, others)))))
 

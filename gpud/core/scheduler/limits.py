@@ -1,7 +1,8 @@
 """Per-user limits: `gpus_per_user` and `gpus_when_others_wait`, as they bear on who may start now.
 
 Preemptible jobs neither count towards a limit nor are bound by one. A GPU counts once however many of a user's jobs
-share it, and not at all while an admin has booked it for them. state/policy.py says whose limits apply to a user.
+share it, and not at all while an admin has booked it for them. That of a suspended job still counts, so the job
+never waits for its owner's limit. state/policy.py says whose limits apply to a user.
 jobs/admission.py refuses a job that is over a limit by itself, and applies `default_time` and `max_time`.
 """
 
@@ -32,6 +33,11 @@ class UserLimits:
     def __init__(self, table: Table, capacity: Capacity, bars: Bars, line: list[Job], now: Now) -> None:
         self._policy, self._capacity, self._bars, self._now = table.policy, capacity, bars, now
         self._line = line
+        self._lent: defaultdict[int, set[str]] = defaultdict(set)  # by the uid of the jobs that are suspended there
+        for uuid, lenders in bars.loans.lenders.items():
+            for lender in lenders:
+                if not lender.spec.demand.preemptible:
+                    self._lent[lender.spec.uid].add(uuid)
         self._held = counted_gpus(capacity, bars.calendar)
         self.next_change = math.inf  # when a limit will begin to be saved for a large job
         # The rest is worked out when first needed.
@@ -92,7 +98,7 @@ class UserLimits:
     def uncounted_gpus(self, job: Job) -> frozenset[str]:
         """Those that the job could have without adding to what its owner holds."""
         granted = self._bars.calendar.granted_gpus(job.spec.uid)
-        return granted.union(self._held[job.spec.uid]) if job.spec.demand.share else granted
+        return granted.union(self._held[job.spec.uid] if job.spec.demand.share else self._lent[job.spec.uid])
 
     def _usable_among(self, job: Job, uuids: frozenset[str]) -> int:
         if not (uuids and self._capacity.may_fit(job.spec.demand)):
@@ -172,5 +178,6 @@ def counted_gpus(capacity: Capacity, calendar: Calendar) -> defaultdict[int, set
     held: defaultdict[int, set[str]] = defaultdict(set)
     for job, uuids in capacity.jobs.values():
         if not job.spec.demand.preemptible:
-            held[job.spec.uid].update(set(uuids) - calendar.granted_gpus(job.spec.uid))
+            own = {job.suspension.gpu.uuid} if job.suspension else set(uuids)
+            held[job.spec.uid].update(own - calendar.granted_gpus(job.spec.uid))
     return held

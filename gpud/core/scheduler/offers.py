@@ -10,6 +10,7 @@ from gpud.core.scheduler.plan import Plan
 from gpud.core.state.model import Job, Lease, LeasedGpu, Now, Process
 from gpud.core.state.records import Overtaken, Protected, Record, Started
 from gpud.core.state.table import Offer, Table
+from gpud.core.suspension.budget import Budget
 
 OFFER_SECONDS = 5.0
 # Each running job has a block of ports, below the range that the kernel hands out by itself.
@@ -27,8 +28,9 @@ def make_offers(table: Table, plan: Plan, earlier: explain.EarlierPlan | None, n
             records.append(Overtaken(now.wall, job.id))
     if plan.protected and plan.protected.id != state.protected:
         records.append(Protected(now.wall, plan.protected.id))
+    budget = Budget(table)
     for id, waiter in plan.victims.waiters.items():
-        records += preemption.preempt(table, state.jobs[id], waiter, now)
+        records += preemption.preempt(table, plan.capacity, state.jobs[id], waiter, budget, now)
     return records
 
 

@@ -11,6 +11,7 @@ A plan is made in passes, and each pass starts at most one job:
    must be reserved for it against the jobs behind (reservations.py). Then go on down the line.
 
 The plan is complete after a pass that starts nobody. Its line, limits and reservations say why the rest wait.
+Suspended jobs are not in the line: loans.py bars their GPUs to some waiters, and turns/ gives them back.
 
 Two bounds keep a very long queue from holding up the daemon. A plan is cut short after a few passes, and the next round
 goes on from there. And only so many lanes are ranked: the rest are a backlog, which gets what no ranked job can use.
@@ -47,7 +48,7 @@ class Plan:
 
     def __init__(self, table: Table, now: Now, lanes: list[Lane] | None = None) -> None:
         """`lanes` stand in for the queue's, to ask what would happen if more jobs came."""
-        self._table, self._now = table, now
+        self._table, self.now = table, now
         self._lanes, self._backlog = table.state.queue.front_and_backlog(MAX_RANKED) if lanes is None else (lanes, [])
         self.capacity = Capacity(table, now)
         self.bars = Bars(table, self.capacity, now)
@@ -80,8 +81,8 @@ class Plan:
         """One pass. True if it started a job."""
         by_age = sorted(self._first_of_each(self._lanes), key=arrival)
         self.line = self._fair_share.ranked(by_age)
-        self.limits = UserLimits(self._table, self.capacity, self.bars, by_age, self._now)
-        self.reservations = Reservations(self._table, self.capacity, self.bars, self._now)
+        self.limits = UserLimits(self._table, self.capacity, self.bars, by_age, self.now)
+        self.reservations = Reservations(self._table, self.capacity, self.bars, self.now)
         self.victims = Victims(self._table, self.capacity)
         oldest, first = overtaking.guarded_jobs(by_age, self.line, self.deserves_room)
         self.protected = self._choose_protected(oldest, first)
@@ -132,7 +133,7 @@ class Plan:
             return earlier
         is_after_a_change = self.starts or table.changes != table.changes_planned
         for job in oldest + first if is_after_a_change else oldest:
-            if self._now.wall >= overtaking.protected_from(table, job):
+            if self.now.wall >= overtaking.protected_from(table, job):
                 return job
         for job in oldest:
             self._next_change = min(self._next_change, overtaking.protected_from(table, job))
@@ -140,7 +141,7 @@ class Plan:
 
     def _sort_by_urgency(self, by_age: list[Job]) -> None:
         """Fair share has sorted it by priority already, and usually no job has any other urgency."""
-        long_ago = overtaking.long_ago(self._table, self._now)
+        long_ago = overtaking.long_ago(self._table, self.now)
         is_any_urgent = any(job.submitted <= long_ago or job.spec.site_priority > 0 for job in by_age)
         if is_any_urgent or self._table.demoted_until or (self.protected and self.protected.spec.site_priority < 0):
             self.line.sort(key=self._urgency, reverse=True)
@@ -168,10 +169,10 @@ class Plan:
         return True, spec.site_priority, job is self.protected, (0, 0)
 
     def _is_demoted(self, job: Job) -> bool:
-        return job is not self.protected and launch_failures.is_demoted(self._table, job, self._now)
+        return job is not self.protected and launch_failures.is_demoted(self._table, job, self.now)
 
     def _has_waited_long(self, job: Job) -> bool:
-        return overtaking.has_waited_long(self._table, self._fair_share, job, self._now)
+        return overtaking.has_waited_long(self._table, self._fair_share, job, self.now)
 
     def _gpus_for(self, job: Job, barred: frozenset[str]) -> tuple[str, ...] | None:
         """None if it does not fit. It gets its owner's booked GPUs before any others."""
@@ -207,7 +208,7 @@ class Plan:
         window = job.spec.demand.window
         if not (window and self.reservations.reserve_while_window_passes(job, barred)):
             return False
-        self._next_change = min(self._next_change, self._now.wall + max(self._table.policy.poll, window / 4))
+        self._next_change = min(self._next_change, self.now.wall + max(self._table.policy.poll, window / 4))
         return True
 
     def _preempt_for(self, waiter: Job, barred: frozenset[str]) -> bool:

@@ -82,7 +82,8 @@ class Reservations:
 
     def barred_gpus(self, job: Job) -> frozenset[str]:
         """For whatever reason."""
-        return self.reserved_gpus(job) | self._bars.calendar.barred_gpus(job) | self.lane(job)
+        lent = self._bars.loans.barred_gpus(job)
+        return self.reserved_gpus(job) | self._bars.calendar.barred_gpus(job) | self.lane(job) | lent
 
     def barred_resources(self, job: Job) -> dict[str, Job]:
         """The host resources that it may not have, each with the job that it is reserved for."""
@@ -104,6 +105,13 @@ class Reservations:
     def _add_firm(self, reservation: Reservation) -> None:
         self._firm.append(reservation)
         self._firm_gpus |= reservation.uuids
+
+    def is_about_to_be_taken(self, uuid: str) -> bool:
+        """Whether it is kept for a job that only waits for others to make way, or for its --window."""
+        return uuid in self._firm_gpus
+
+    def is_about_to_start(self, job: Job) -> bool:
+        return any(reservation.job is job for reservation in self._firm)
 
     def has_one(self, job: Job) -> bool:
         """Whether what comes free is kept for it."""

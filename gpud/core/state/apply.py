@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from gpuctl.protocol import mentions
 from gpuctl.protocol.units import commas, count, format_time
-from gpud.core.state import lifecycle, past_use, sweeps
+from gpud.core.state import apply_suspension, lifecycle, past_use, sweeps
 from gpud.core.state.dependencies import why_doomed
 from gpud.core.state.durable import Snapshot, State, load_of
 from gpud.core.state.model import (
-    AuditEvent,
     Job,
     LeasedGpu,
     Notification,
@@ -18,7 +17,6 @@ from gpud.core.state.model import (
     PastUse,
     Progress,
     Stint,
-    Vacancy,
     cause_in_old_reason,
 )
 from gpud.core.state.out_of_service import drain_reason
@@ -45,6 +43,7 @@ from gpud.core.state.records import (
     Overtaken,
     Postponed,
     Protected,
+    Proved,
     Queued,
     Record,
     Released,
@@ -52,9 +51,11 @@ from gpud.core.state.records import (
     Requeued,
     Restored,
     Resumed,
+    Resuming,
     Signalled,
     Split,
     Started,
+    SuspensionRecord,
     Tallied,
     Updated,
     Warned,
@@ -72,7 +73,7 @@ def check_batch(state: State, records: Sequence[Record]) -> None:
         return
     ids = {record.job for record in records if isinstance(record, Queued | Split | JobRecord)}
     ids |= {record.sweep for record in records if isinstance(record, Split)}
-    if any(isinstance(record, Started) for record in records):
+    if any(isinstance(record, Started | Resuming) for record in records):
         ids |= state.leased.keys()
     copies = [copy(state.jobs[id]) for id in sorted(ids) if id in state.jobs]
     for job in copies:
@@ -96,10 +97,17 @@ def _check(state: State, record: Record) -> None:
         story = mentions.plain("; ".join(event.text for event in state.events if event.job == record.job))
         now = job.state if job else "unknown"
         raise IllegalRecord(f"{type(record).__name__} for job {record.job}, which is {now} ({story})")
+    if isinstance(record, SuspensionRecord) and not apply_suspension.fits(job, record):
+        raise IllegalRecord(f"{type(record).__name__} for job {record.job}, whose suspension is {job.suspension}")
+    for gpu in gpus_taken_by(record):
+        if others := [other for other in state.in_the_way(gpu.uuid, job.spec.demand.share) if other is not job]:
+            raise IllegalRecord(f"GPU {gpu.index} is held by job {others[0].id}")
+
+
+def gpus_taken_by(record: Record) -> tuple[LeasedGpu, ...]:
     if isinstance(record, Started):
-        for gpu in record.lease.holds:
-            if others := state.in_the_way(gpu.uuid, job.spec.demand.share):
-                raise IllegalRecord(f"GPU {gpu.index} is held by job {others[0].id}")
+        return record.lease.holds
+    return (record.gpu,) if isinstance(record, Resuming) else ()
 
 
 def apply_record(state: State, record: Record) -> None:
@@ -132,10 +140,10 @@ def apply_record(state: State, record: Record) -> None:
         case Tallied():
             _tally(state, record)
         case Noted():
-            _audit(state, record.at, record.kind, record.text, record.job, record.user, record.gpus)
+            state.audit(record.at, record.kind, record.text, record.job, record.user, record.gpus)
         case Repaired():
             state.next_job = max(state.next_job, record.next_job)
-            _audit(state, record.at, "repaired", "the journal was repaired", None, None, ())
+            state.audit(record.at, "repaired", "the journal was repaired", None, None, ())
         case Notified():
             state.notifications.pop(record.letter, None)
             state.new_notifications.pop(record.letter, None)
@@ -211,6 +219,8 @@ def _change_job(state: State, job: Job, record: JobRecord) -> None:
             _requeue(state, job, record)
         case Ended():
             _end(state, job, record)
+        case _:
+            apply_suspension.apply(state, job, record)
 
 
 def _update(state: State, job: Job, record: Updated) -> None:
@@ -273,6 +283,7 @@ def _start(state: State, job: Job, record: Started) -> None:
     state.occupy(job)
     for gpu in job.gpus:
         state.vacancies.pop(gpu.uuid, None)
+        apply_suspension.note_taken(state, gpu.uuid)
     uid = str(job.spec.uid)
     state.past_use[uid] = past_use.with_start(state.past_use.get(uid, PastUse()), job.spec.demand.gpus, record.at)
     if state.protected == job.id:
@@ -333,20 +344,15 @@ def _end(state: State, job: Job, record: Ended) -> None:
 
 def _vacate(state: State, job: Job, gpus: Sequence[LeasedGpu], at: float) -> None:
     """Close the job's stint, charge its owner for it, and make these GPUs vacancies."""
-    if job.lease:
+    if job.lease and not lifecycle.is_suspended(job):
         job.stints += (Stint(job.open_since, at, tuple(job.indices)),)
     if job.gpus:
-        uid = str(job.spec.uid)
-        state.past_use[uid] = past_use.with_stint(state.past_use.get(uid, PastUse()), job.stints[-1])
-    shares = job.spec.demand.share
-    for gpu in gpus:
-        if others := [other for other in state.holders(gpu.uuid) if other is not job]:
-            state.sharers[gpu.uuid] = others
-        elif shares:
-            del state.sharers[gpu.uuid]
-        else:
-            del state.owners[gpu.uuid]
-        state.vacancies[gpu.uuid] = Vacancy(job.id, gpu.baseline, state.next_event, shares)
+        uid, (*before, last) = str(job.spec.uid), job.stints
+        was_resumed = job.lease and job.lease.resumed
+        earlier = sum(stint.gpu_seconds for stint in before if stint.begun >= (job.started or 0)) if was_resumed else 0
+        state.past_use[uid] = past_use.with_stint(state.past_use.get(uid, PastUse()), last, earlier)
+    state.vacate(job, gpus)
+    apply_suspension.drop(job, at)
 
 
 def _change_gpus(state: State, record: GpuRecord) -> None:
@@ -356,6 +362,17 @@ def _change_gpus(state: State, record: GpuRecord) -> None:
             state.to_follow_up.update(state.tasks)  # how many tasks are queued ahead depends on the GPUs
         case Cleared():
             state.vacancies.pop(record.uuid, None)
+        case Proved():
+            state.proofs[record.driver] = record.models
+            passed = ", ".join(record.models) or "no GPU"
+            state.audit(
+                record.at,
+                "checked",
+                f"under driver {record.driver}, suspending works on {passed}",
+                None,
+                record.user,
+                (),
+            )
         case Faulted():
             state.out_of_service.apply(record)
         case Drained():
@@ -378,7 +395,7 @@ def _book(state: State, record: Booked) -> None:
         state.past_use[uid] = past_use.with_charge(state.past_use.get(uid, PastUse()), record.charge, record.at)
     if record.news:
         indices = tuple(state.gpus[uuid].index for uuid in booking.uuids if uuid in state.gpus)
-        _audit(state, record.at, "booking", record.news, None, booking.user or booking.by, indices)
+        state.audit(record.at, "booking", record.news, None, booking.user or booking.by, indices)
 
 
 def _tally(state: State, record: Tallied) -> None:
@@ -402,17 +419,10 @@ def _notify(state: State, job: Job, occasion: Occasion) -> None:
 
 
 def _audit_job(state: State, job: Job, at: float, kind: str, text: str) -> None:
-    _audit(state, at, kind, text, job.id, job.spec.user, tuple(job.indices))
+    state.audit(at, kind, text, job.id, job.spec.user, tuple(job.indices))
 
 
 def _audit_gpus(state: State, record: Drained | Restored, kind: str, text: str) -> None:
     indices = tuple(state.gpus[uuid].index for uuid in record.uuids if uuid in state.gpus)
     subject = f"GPU {commas(indices)}" if indices else "every GPU"
-    _audit(state, record.at, kind, f"{subject} {text}", None, record.user, indices)
-
-
-def _audit(
-    state: State, at: float, kind: str, text: str, job: int | None, user: str | None, gpus: tuple[int, ...]
-) -> None:
-    state.events.append(AuditEvent(state.next_event, at, kind, text, job, user, gpus))
-    state.next_event += 1
+    state.audit(record.at, kind, f"{subject} {text}", None, record.user, indices)

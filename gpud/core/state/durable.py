@@ -13,7 +13,7 @@ from gpuctl.protocol import sweep_rules
 from gpud.core.state import lifecycle
 from gpud.core.state.booking import Booking
 from gpud.core.state.lanes import Queue
-from gpud.core.state.model import AuditEvent, Gpu, Job, Notification, PastUse, UnleasedSpan, Vacancy
+from gpud.core.state.model import AuditEvent, Gpu, Job, LeasedGpu, Notification, PastUse, UnleasedSpan, Vacancy
 from gpud.core.state.out_of_service import OutOfService
 
 
@@ -36,6 +36,7 @@ class Snapshot:
     bookings: tuple[Booking, ...] = ()
     next_booking: int = 1
     unleased: dict[str, tuple[UnleasedSpan, ...]] = field(default_factory=dict)
+    proofs: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 def load_of(job: Job) -> dict[str, int]:
@@ -68,12 +69,14 @@ class State:
         self.protected = snapshot.protected  # a job's id; see scheduler/overtaking.py
         self.bookings = {booking.id: booking for booking in snapshot.bookings}  # those that are over stay a week
         self.next_booking = snapshot.next_booking
+        self.proofs = dict(snapshot.proofs)  # by driver version, the GPU models that `gpud check --suspend` passed
         self.events: list[AuditEvent] = []
         self.jobs: dict[int, Job] = {}
         # The rest are indexes into `jobs`. Each live job is in one of the first three.
         self.queue = Queue()
         self.parked: dict[int, Job] = {}  # held, postponed, deferred, waiting for other jobs, or a sweep
         self.leased: dict[int, Job] = {}  # running or ending
+        self.suspended: dict[int, Job] = {}  # those of them that are in any step of a suspension
         self.owners: dict[str, Job] = {}  # by UUID, of exclusive leases
         self.sharers: dict[str, list[Job]] = {}
         self.by_key: dict[tuple[int, str], Job] = {}
@@ -107,6 +110,7 @@ class State:
             bookings=tuple(self.bookings.values()),
             next_booking=self.next_booking,
             unleased=dict(self.unleased),
+            proofs=dict(self.proofs),
         )
 
     def launches_in_use(self) -> set[str]:
@@ -156,6 +160,10 @@ class State:
             self.leased[job.id] = job
         else:
             self.leased.pop(job.id, None)
+        if job.suspension:
+            self.suspended[job.id] = job
+        else:
+            self.suspended.pop(job.id, None)
         if lifecycle.is_waiting(job):
             if job.sweep or job.held or job.postponed or job.awaits or job.doomed or job.deferred:
                 self.parked[job.id] = job
@@ -174,6 +182,22 @@ class State:
                 self.sharers[gpu.uuid] = [*self.holders(gpu.uuid), job]
             else:
                 self.owners[gpu.uuid] = job
+
+    def vacate(self, job: Job, gpus: Sequence[LeasedGpu]) -> None:
+        """Make these GPUs of the job's vacancies."""
+        shares = job.spec.demand.share
+        for gpu in gpus:
+            if others := [other for other in self.holders(gpu.uuid) if other is not job]:
+                self.sharers[gpu.uuid] = others
+            elif shares:
+                del self.sharers[gpu.uuid]
+            else:
+                del self.owners[gpu.uuid]
+            self.vacancies[gpu.uuid] = Vacancy(job.id, gpu.baseline, self.next_event, shares)
+
+    def audit(self, at: float, kind: str, text: str, job: int | None, user: str | None, gpus: tuple[int, ...]) -> None:
+        self.events.append(AuditEvent(self.next_event, at, kind, text, job, user, gpus))
+        self.next_event += 1
 
     def forget(self, ended: Sequence[Job], events: int) -> None:
         """Drop these jobs, and so many of the oldest audit events. The history has them now."""

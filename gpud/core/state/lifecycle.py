@@ -13,6 +13,7 @@ from typing import Literal
 
 from gpud.core.state.model import Job, JobState
 from gpud.core.state.records import (
+    Calling,
     Confirmed,
     Due,
     Ended,
@@ -27,13 +28,19 @@ from gpud.core.state.records import (
     Released,
     Requeued,
     Resumed,
+    Resuming,
     Signalled,
+    Stalled,
     Started,
+    Suspended,
+    Suspending,
+    Unsuspended,
     Updated,
+    Wanted,
     Warned,
 )
 
-Phase = Literal["queued", "running", "ending", "ended", "sweeping", "called-off"]
+Phase = Literal["queued", "running", "suspending", "suspended", "resuming", "ending", "ended", "sweeping", "called-off"]
 
 TRANSITIONS: dict[Phase, dict[type[JobRecord], Phase]] = {
     # It has no lease. It may be in line, or parked: held, postponed, or waiting for other jobs or its --begin.
@@ -56,17 +63,64 @@ TRANSITIONS: dict[Phase, dict[type[JobRecord], Phase]] = {
         Joined: "running",
         Exited: "running",
         Released: "running",
+        Suspending: "suspending",
+        Ending: "ending",
+        Requeued: "queued",
+        Ended: "ended",
+    },
+    # Its GPU state is being moved to RAM. If that fails, it runs on, or else the move is undone.
+    "suspending": {
+        Updated: "suspending",
+        Measured: "suspending",
+        Exited: "suspending",
+        Calling: "suspending",
+        Stalled: "suspending",
+        Wanted: "suspending",
+        Suspended: "suspended",
+        Resuming: "resuming",
+        Unsuspended: "running",
+        Ending: "ending",
+        Requeued: "queued",
+        Ended: "ended",
+    },
+    # It has its processes and its host resources, and no GPU.
+    "suspended": {
+        Updated: "suspended",
+        Measured: "suspended",
+        Exited: "suspended",
+        Wanted: "suspended",
+        Resuming: "resuming",
+        Ending: "ending",
+        Requeued: "queued",
+        Ended: "ended",
+    },
+    # It has its GPU again, and its state is being moved back. If there turns out to be no room, that is put off.
+    "resuming": {
+        Updated: "resuming",
+        Measured: "resuming",
+        Exited: "resuming",
+        Calling: "resuming",
+        Stalled: "resuming",
+        Wanted: "resuming",
+        Suspended: "suspended",
+        Unsuspended: "running",
         Ending: "ending",
         Requeued: "queued",
         Ended: "ended",
     },
     # Its outcome is known. It keeps its lease until its processes have gone, or its script has let go.
+    # GPU state that is on the move goes back to the GPU, so that the job can save its work.
     "ending": {
         Measured: "ending",
         Exited: "ending",
         Released: "ending",
         Ending: "ending",
         Signalled: "ending",
+        Calling: "ending",
+        Stalled: "ending",
+        Suspended: "ending",
+        Resuming: "ending",
+        Unsuspended: "ending",
         Requeued: "queued",
         Ended: "ended",
     },
@@ -95,6 +149,9 @@ TRANSITIONS: dict[Phase, dict[type[JobRecord], Phase]] = {
 _STATE_IN_PHASE: dict[Phase, JobState] = {
     "queued": "queued",
     "running": "running",
+    "suspending": "running",
+    "suspended": "running",
+    "resuming": "running",
     "ending": "ending",
     "sweeping": "queued",
     "called-off": "queued",
@@ -104,6 +161,8 @@ _STATE_IN_PHASE: dict[Phase, JobState] = {
 def phase_of(job: Job) -> Phase:
     if job.state == "queued" and job.sweep:
         return "called-off" if job.outcome else "sweeping"
+    if job.state == "running" and job.suspension:
+        return job.suspension.step
     if job.state == "queued" or job.state == "running" or job.state == "ending":
         return job.state
     return "ended"
@@ -126,7 +185,18 @@ def is_waiting(job: Job) -> bool:
 
 
 def is_running(job: Job) -> bool:
+    """It has started, and nothing has been decided about its end. It may be suspended."""
     return job.state == "running"
+
+
+def is_suspended(job: Job) -> bool:
+    """Its GPU state is in RAM, and it has no GPU."""
+    return job.suspension is not None and job.suspension.step == "suspended"
+
+
+def is_moving(job: Job) -> bool:
+    """Its GPU state is on its way to RAM or back."""
+    return job.suspension is not None and job.suspension.step != "suspended"
 
 
 def is_ending(job: Job) -> bool:

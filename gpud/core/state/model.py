@@ -33,7 +33,10 @@ Cause = Literal[
     "reboot",
     "tasks",  # a sweep's last task has ended
     "repair",  # its end was in a damaged part of the journal
+    "restore",  # it was suspended, and the driver could not bring its GPU state back
 ]
+SuspendCause = Literal["request", "idle", "preemption", "booking", "slice"]
+SuspendStep = Literal["suspending", "suspended", "resuming"]
 
 MAX_NAME = 256  # characters of a job's name, or of a drain's reason
 PROCESS_NAME_LENGTH = 15  # the kernel cuts a process's name there
@@ -170,6 +173,8 @@ class Demand:
     res: tuple[Need, ...] = ()
     priority: int = 0
     preemptible: bool = False
+    suspendable: bool = False
+    idle: float | None = None  # its own idle limit
 
     @property
     def needs(self) -> dict[str, int]:
@@ -284,9 +289,45 @@ class Lease:
     port: int | None = None
     cgroup: str | None = None
     fenced: bool = False  # whether a device filter hides the other GPUs from it
-    begun: float = 0  # uptime
+    begun: float = 0  # uptime; each suspension moves it on, so that the time limit does not count that
     enforced: tuple[str, ...] = ()  # the host resources that its cgroup holds it to
     by_uuid: bool = False  # CUDA's numbers may not have been the driver's at the grant
+    resumed: Now | None = None  # when it last got its GPU back
+
+
+@dataclass(frozen=True, slots=True)
+class Suspension:
+    """A job's GPU state is in RAM, or on its way there or back. gpud/core/suspension has the rules.
+
+    Only in the step "suspended" has the lease no GPU. Times are uptime, since no suspension outlasts a reboot.
+    """
+
+    cause: SuspendCause
+    reason: str
+    process: Process  # the job's one CUDA process
+    gpu: LeasedGpu
+    memory: int  # 0 once the process has gone
+    room: int  # the free GPU memory without which no restore is tried
+    clock_stopped: float  # its time limit does not count the time since then
+    wanted: float | None = None  # since when it has been in line to go on
+    hands_on: bool = False  # it makes way for a waiter, and no job has had its GPU since
+    by_admin: bool = False  # then its owner cannot resume it
+    step: SuspendStep = "suspending"
+    since: float | None = None  # when it gave up its GPU, on the wall clock
+    put_offs: int = 0  # how often a restore was called off before it began
+    retry_at: float = 0
+    # The rest is about the step that is under way.
+    caller: Process | None = None  # the child that is calling the driver, until its answer is known
+    caller_deadline: float = 0
+    calls: int = 0
+    in_doubt: bool = False  # an earlier call may have changed something, or still be at work
+    trouble: str | None = None  # why the last call did not get there
+
+
+@dataclass(frozen=True, slots=True)
+class SuspendFailure:
+    why: str
+    retry_at: float | None  # when gpud may try again by itself, on the wall clock; None for never
 
 
 @dataclass(frozen=True, slots=True)
@@ -373,6 +414,9 @@ class Job:
     cause: Cause | None = None  # of its outcome
     deferred: bool = False  # its --begin has not come
     waited_for: str | None = None  # what was in its way last, before it started
+    suspension: Suspension | None = None
+    suspensions: tuple[Stint, ...] = ()  # the times for which it was suspended, and that are over
+    suspend_failure: SuspendFailure | None = None  # the last
 
     def __post_init__(self) -> None:
         if self.reason and self.cause is None:
@@ -417,7 +461,8 @@ class Job:
     @property
     def open_since(self) -> float:
         """When the stint that is under way began."""
-        return max(self.started or 0, self.stints[-1].ended if self.stints else 0)
+        resumed = self.lease.resumed.wall if self.lease and self.lease.resumed else 0
+        return max(self.started or 0, self.stints[-1].ended if self.stints else 0, resumed)
 
     @property
     def live(self) -> bool:
@@ -425,7 +470,7 @@ class Job:
 
     @property
     def gpus(self) -> tuple[LeasedGpu, ...]:
-        """Those of its lease, or of its last one if it has ended."""
+        """Those of its lease, or of its last one if it has ended. A job that is suspended has none."""
         return self.lease.holds if self.lease else ()
 
     @property

@@ -20,12 +20,13 @@ def worth(begun: float, ended: float, gpus: int) -> float:
     return gpus * HALF_LIFE / math.log(2) * (1 - faded(ended - begun))
 
 
-def with_stint(use: PastUse, stint: Stint) -> PastUse:
+def with_stint(use: PastUse, stint: Stint, earlier: float = 0) -> PastUse:
+    """`earlier` is how long the same run had its GPU before it was last suspended. That has been charged for."""
     return replace(
         use,
         used=use.used * faded(stint.ended - use.at) + worth(stint.begun, stint.ended, len(stint.gpus)),
         at=max(use.at, stint.ended),
-        lengths=use.lengths * MEMORY + max(0, stint.ended - stint.begun),
+        lengths=use.lengths * MEMORY + max(0, stint.ended - stint.begun) + earlier,
         runs=use.runs * MEMORY + 1,
     )
 

@@ -1,7 +1,7 @@
 """The settings that bear on decisions."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from gpud.core.state.model import Demand, Spec
 
@@ -45,6 +45,14 @@ class ShortLane:
 
 
 @dataclass(frozen=True)
+class SuspendRules:
+    jobs: Literal["marked", "all", "none"] = "marked"
+    ram: int = 0  # for the GPU state of all suspended jobs; settings.py has the default, which goes by the machine
+    slice: float = 1800
+    max_wait: float = 8 * 3600  # after so long, a job that made way for a shorter one has its turn again
+
+
+@dataclass(frozen=True)
 class Policy:
     gpus: tuple[str, ...] | None = None  # indices or UUIDs to manage; None for all
     grace: float = 30
@@ -64,6 +72,7 @@ class Policy:
     wait_for_fabric: bool = True
     bookings: BookingRules = BookingRules()
     short: ShortLane = ShortLane()
+    suspend: SuspendRules = SuspendRules()
 
     def grace_for(self, demand: Demand) -> float:
         return self.grace if demand.grace is None else demand.grace

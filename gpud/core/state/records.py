@@ -8,7 +8,22 @@ from typing import Any
 
 from gpud.core.state import codec
 from gpud.core.state.booking import Booking
-from gpud.core.state.model import Cause, Gpu, Job, Lease, Notification, Now, Outcome, Process, Spec, UnleasedSpan, Usage
+from gpud.core.state.model import (
+    Cause,
+    Gpu,
+    Job,
+    Lease,
+    LeasedGpu,
+    Notification,
+    Now,
+    Outcome,
+    Process,
+    Spec,
+    SuspendFailure,
+    Suspension,
+    UnleasedSpan,
+    Usage,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -185,6 +200,85 @@ class Released:
 
 
 @dataclass(frozen=True, slots=True)
+class Suspending:
+    """The job's GPU state is to be moved to RAM. It keeps its GPU until that is done."""
+
+    at: float
+    job: int
+    suspension: Suspension
+
+
+@dataclass(frozen=True, slots=True)
+class Calling:
+    """This child of the daemon may now call the driver for the job. No other does while it lives."""
+
+    at: float
+    job: int
+    caller: Process
+    deadline: float  # uptime
+
+
+@dataclass(frozen=True, slots=True)
+class Stalled:
+    """A call left the job's GPU state in doubt, or half way. The job keeps its GPU, and the driver is asked again."""
+
+    at: float
+    job: int
+    trouble: str
+
+
+@dataclass(frozen=True, slots=True)
+class Suspended:
+    """The job's GPU state is in RAM and its fence is shut, so it gives up its GPU."""
+
+    at: float
+    job: int
+    put_off: str | None = None  # why a restore was called off before it began
+    retry_at: float = 0  # uptime
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """A suspended job is in line to go on."""
+
+    at: float
+    job: int
+    uptime: float
+    user: str | None  # who asked for that; None if its CUDA process has gone
+
+
+@dataclass(frozen=True, slots=True)
+class Resuming:
+    """The job has its GPU again, and its state is to be moved back."""
+
+    at: float
+    job: int
+    uptime: float
+    gpu: LeasedGpu
+    failure: SuspendFailure | None = None  # if this undoes a suspension that did not work
+
+
+@dataclass(frozen=True, slots=True)
+class Unsuspended:
+    """The job has its GPU, and nothing more is to be moved."""
+
+    at: float
+    job: int
+    uptime: float
+    failure: SuspendFailure | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Proved:
+    """`gpud check --suspend` has passed for these GPU models under this driver, and for no others."""
+
+    at: float
+    driver: str
+    models: tuple[str, ...]
+    user: str
+
+
+@dataclass(frozen=True, slots=True)
 class Ended:
     at: float
     job: int
@@ -305,6 +399,7 @@ class Tallied:
     spans: tuple[UnleasedSpan, ...]
 
 
+SuspensionRecord = Suspending | Calling | Stalled | Suspended | Wanted | Resuming | Unsuspended
 JobRecord = (
     Updated
     | Postponed
@@ -323,8 +418,9 @@ JobRecord = (
     | Released
     | Ended
     | Requeued
+    | SuspensionRecord
 )
-GpuRecord = Inventory | Cleared | Faulted | Drained | Restored
+GpuRecord = Inventory | Cleared | Faulted | Drained | Restored | Proved
 BookingRecord = Booked | BookingForgotten
 Record = (
     Booted | Queued | Split | JobRecord | GpuRecord | BookingRecord | Notified | Noted | Repaired | Clocked | Tallied
@@ -363,6 +459,14 @@ _BY_TAG: dict[str, type[Record]] = {
     "repaired": Repaired,
     "clocked": Clocked,
     "tallied": Tallied,
+    "suspending": Suspending,
+    "calling": Calling,
+    "stalled": Stalled,
+    "suspended": Suspended,
+    "wanted": Wanted,
+    "resuming": Resuming,
+    "unsuspended": Unsuspended,
+    "proved": Proved,
 }
 _TAGS = {kind: tag for tag, kind in _BY_TAG.items()}
 

@@ -21,6 +21,7 @@ class Idleness:
     since: float
     warned: bool = False
     reclaim_at: float | None = None
+    spared_until: float = 0  # it has just been resumed, and may be about to use its GPU
 
 
 @dataclass
@@ -56,6 +57,7 @@ class Table:
     # From the readings, by UUID.
     samples: dict[str, Sample] = field(default_factory=dict)
     problem: str | None = "the GPUs have not been read yet"
+    driver: str | None = None  # its version
     slow: bool = False  # the reading under way is taking long
     read_after: int = 0  # the last reading began after every audit event with a lower number
     seen: set[str] = field(default_factory=set)  # the GPUs that any reading has listed
@@ -86,6 +88,7 @@ class Table:
     unsignalled: set[int] = field(default_factory=set)  # being ended, but no signal has reached the command
     seen_running: dict[int, float] = field(default_factory=dict)  # when last, on the wall clock
     undying: dict[int, str] = field(default_factory=dict)  # the processes that outlast SIGKILL
+    moved: dict[int, float] = field(default_factory=dict)  # the part of its GPU state that has reached RAM, or left it
 
     @property
     def paused(self) -> str | None:
@@ -157,6 +160,9 @@ class Table:
 
     def is_leaving(self, job: Job) -> bool:
         """Whether a job's GPUs will come free with no further decision."""
+        suspension = job.suspension
+        if suspension and suspension.step == "suspending" and suspension.trouble is None:
+            return True
         return job.spec.is_contained and (job.outcome is not None or job.id in self.exiting)
 
     def forget(self, job: int) -> None:
@@ -171,6 +177,7 @@ class Table:
         self.unsignalled.discard(job)
         self.seen_running.pop(job, None)
         self.undying.pop(job, None)
+        self.moved.pop(job, None)
 
 
 def is_named(gpu: Gpu, name: str) -> bool:

@@ -70,6 +70,15 @@ class Cgroup:
         with suppress(OSError):
             (self.path / "cgroup.kill").write_text("1")
 
+    def freeze(self) -> None:
+        """Unlike SIGSTOP, this does not show to the processes or their parents. A fatal signal still ends them."""
+        with suppress(OSError):
+            (self.path / "cgroup.freeze").write_text("1")
+
+    def thaw(self) -> None:
+        with suppress(OSError):
+            (self.path / "cgroup.freeze").write_text("0")
+
     def remove(self) -> bool:
         """Remove it, unless it holds a process. True if it is gone."""
         if not self.is_populated():

@@ -77,6 +77,8 @@ class Tree:
         for process in self._termination.due(members, late=now >= self._late_at):
             pidfd.send(process, signal.SIGTERM)
         if is_first:
+            if self._cgroup and self._job.suspension:
+                self._cgroup.thaw()
             for member in members:
                 pidfd.send(member.process, signal.SIGCONT)
 

@@ -23,6 +23,8 @@ async def drain(call: Call, request: requests.Drain) -> replies.Drained:
     assert isinstance(record, Drained | Restored)
     notes = _notes_on_restoring(parts.table, faults, request.all) if request.off else []
     notes += [_note_on_window(each.booking) for each in of_windows if isinstance(each, Booked)]
+    if not request.off:
+        notes += _notes_on_suspended(parts.table)
     # An admin's next command may be a reset, which fails while the probe lives.
     closed = await parts.poller.let_go(LET_GO_PATIENCE) if state.out_of_service.let_go else None
     parts.poller.wake()
@@ -39,6 +41,18 @@ async def _plan_window(call: Call, request: requests.Drain) -> replies.Drained:
 
 def _note_on_window(window: Booking) -> str:
     return f"{window.label} is over" if window.cancelled else f"{window.label} goes on for the other GPUs"
+
+
+def _notes_on_suspended(table: Table) -> list[str]:
+    notes = []
+    for job in table.state.suspended.values():
+        gpu = table.state.gpus.get(job.suspension.gpu.uuid) if job.suspension else None
+        if gpu and table.state.out_of_service.drain_of(gpu):
+            notes.append(
+                f"job {job.ref} of {job.spec.user} stays suspended until GPU {gpu.index} is back in service; "
+                "a reset, a new driver or a reboot would lose it"
+            )
+    return notes
 
 
 def _notes_on_restoring(table: Table, faults_before: dict[str, str], everything: bool) -> list[str]:

@@ -5,6 +5,7 @@ from gpuctl.protocol.wire import Refusal
 from gpud.core import events
 from gpud.core.jobs import cancellation
 from gpud.core.jobs.updates import Change
+from gpud.core.state import lifecycle
 from gpud.core.state.model import Job
 from gpud.core.state.records import Ended, Ending
 from gpud.server import views
@@ -15,15 +16,20 @@ MAX_AT_ONCE = 1000
 IN_ONE_STEP = 50
 
 
-async def _require_owner_or_admin(call: Call, job: Job, verb: str) -> None:
-    if job.spec.uid != call.uid:
-        await call.require_admin(f"cannot {verb} job {job.marked_ref}: it belongs to {job.spec.user}")
+def _cannot_save(call: Call, job: Job) -> list[str]:
+    """Of a job or a sweep that has been cancelled: those that cannot reach their GPU to save their work."""
+    suspended = call.parts.table.state.suspended.values()
+    return [each.ref for each in suspended if job.id in (each.id, each.parent) and _ends_suspended(each)]
+
+
+def _ends_suspended(job: Job) -> bool:
+    return lifecycle.is_ending(job) and lifecycle.is_suspended(job)
 
 
 async def cancel(call: Call, request: requests.Cancel) -> replies.Cancelled:
     parts, ledger = call.parts, call.parts.ledger
     job = ledger.job(request.job, request.task)
-    await _require_owner_or_admin(call, job, "cancel")
+    await call.require_owner_or_admin(job, "cancel")
     if request.force and not job.spec.is_contained and job.lease:
         await call.require_admin(f"cannot take job {job.marked_id}'s GPUs from its script (its owner can release them)")
     verdict = cancellation.on_request(f"cancelled by {await call.user()}")
@@ -34,7 +40,13 @@ async def cancel(call: Call, request: requests.Cancel) -> replies.Cancelled:
         job = ledger.job(request.job, request.task)
     else:
         ledger.handle(events.Cancel(job, verdict, request.force))
-    return {**views.standing(parts.table, job), "ref": job.ref, "kind": job.spec.kind, "was_live": was_live}
+    return {
+        **views.standing(parts.table, job),
+        "ref": job.ref,
+        "kind": job.spec.kind,
+        "was_live": was_live,
+        "cannot_save": _cannot_save(call, job),
+    }
 
 
 async def cancel_mine(call: Call, request: requests.CancelMine) -> replies.CancelledMine:
@@ -57,12 +69,13 @@ async def cancel_mine(call: Call, request: requests.CancelMine) -> replies.Cance
         ended = [state.jobs[record.job] for record in records if isinstance(record, Ending | Ended)]
         touched = {job.id for job in ended} | {job.parent for job in ended}
         cancelled += [job.id for job in some if job.id in touched]
-    return {"jobs": cancelled, "kept": call.parts.table.unwritable is None}
+    cannot_save = [ref for job in jobs for ref in _cannot_save(call, job)]
+    return {"jobs": cancelled, "cannot_save": cannot_save, "kept": call.parts.table.unwritable is None}
 
 
 async def update(call: Call, request: requests.Update) -> replies.Standing:
     job = intake.job_at(call, requests.Ref(request.job, request.task), "update")
-    await _require_owner_or_admin(call, job, "update")
+    await call.require_owner_or_admin(job, "update")
     change = Change(request.time, request.held, request.priority, request.keep, request.among_own)
     call.parts.ledger.handle(events.Update(job, change, await call.user(), await call.is_admin()))
     return views.standing(call.parts.table, job)

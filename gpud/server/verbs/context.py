@@ -96,6 +96,10 @@ class Call:
             group = self.parts.settings.admin_group
             raise Refusal(refused, f"ask an admin: root, or a member of the group {group}", "denied")
 
+    async def require_owner_or_admin(self, job: Job, verb: str) -> None:
+        if job.spec.uid != self.uid:
+            await self.require_admin(f"cannot {verb} job {job.marked_ref}: it belongs to {job.spec.user}")
+
     def own_job(self, id: int, key: str) -> Job:
         """The job that this client made. With the key, it cannot mistake another daemon's job for it."""
         job = self.parts.ledger.job(id)

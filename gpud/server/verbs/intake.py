@@ -14,7 +14,7 @@ from gpud.core.state import codec
 from gpud.core.state.model import Batch, Demand, Job, Kind, Spec
 from gpud.host.process import identity, procfs
 from gpud.host.threads import in_thread
-from gpud.server import views
+from gpud.server import suspension_views, views
 from gpud.server.verbs import requests
 from gpud.server.verbs.caller_limits import with_limits
 from gpud.server.verbs.context import Call
@@ -122,11 +122,17 @@ def standing_with_warnings(call: Call, job: Job) -> replies.Standing:
 
 def _warnings(call: Call, job: Job) -> list[str]:
     """What will not work as the caller expects, and only the daemon can know."""
-    settings = call.parts.settings
+    settings, found = call.parts.settings, []
     if "mail" in job.spec.channels and not settings.smtp and not os.path.exists(settings.sendmail):
         why = f"this machine has no {settings.sendmail}"
-        return [f"no mail can be sent: {why}; use --webhook, or ask an admin to install a mail program or set `smtp`"]
-    return []
+        found.append(
+            f"no mail can be sent: {why}; use --webhook, or ask an admin to install a mail program or set `smtp`"
+        )
+    if job.spec.demand.suspendable and (
+        problem := suspension_views.problem(call.parts.table, call.parts.enforcer.no_fence)
+    ):
+        found.append(f"gpud suspends nothing by itself here: {problem}")
+    return found
 
 
 async def _store(call: Call, payload: bytes) -> str:

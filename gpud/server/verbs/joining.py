@@ -39,6 +39,9 @@ def _require_running(job: Job) -> None:
         raise Refusal(f"cannot join job {job.marked_id}: it is a sweep", f"name one of its tasks, as in {job.id}.0")
     if not lifecycle.is_running(job):
         raise Refusal(f"cannot join job {job.marked_id}: it is {job.state}", "only a running job can be joined")
+    if job.suspension:
+        why = f"cannot join job {job.marked_id}: it is {job.suspension.step}"
+        raise Refusal(why, f"try again after `gpuctl resume --wait {job.marked_ref}`")
 
 
 async def adopt(call: Call, request: requests.Adopt) -> replies.Adopted:

@@ -133,7 +133,7 @@ def _take_report(call: Call, job: Job, request: requests.Report) -> None:
     if request.empty and parts.table.state.queue:
         parts.enforcer.expect_start()
     parts.notices.attach(job, call.connection)
-    if request.peak_ram:
+    if request.peak_ram and not (job.suspension or job.suspensions or job.suspend_failure):  # it would count GPU state
         parts.ledger.handle(events.RamMeasured(job, request.peak_ram))
     if request.emptied_at is not None and pidfd.alive(lease.command):
         parts.ledger.handle(events.SeenRunning(job))

@@ -13,7 +13,7 @@ from gpud.core.state.model import Now
 from gpud.core.state.policy import Limits
 from gpud.core.state.table import Table
 from gpud.host.process import procfs
-from gpud.server import views
+from gpud.server import suspension_views, views
 from gpud.server.verbs import caller_limits, requests
 from gpud.server.verbs.context import Call
 
@@ -42,6 +42,7 @@ async def limits(call: Call, request: requests.Limits) -> replies.Limits:
         "gpu_seconds_booked": member_limits.gpu_seconds_booked(phases.not_over(table, now), uid, now),
         "fair_share": _fair_share(table, uid, now),
         "site": _site_rules(table),
+        "suspend": suspension_views.rules(table, call.parts.enforcer.no_fence),
     }
 
 

@@ -12,7 +12,7 @@ from gpud.core.state import lifecycle
 from gpud.core.state.model import AuditEvent, AuditFilter, Job, JobFilter
 from gpud.core.state.table import Table
 from gpud.host.process import procfs
-from gpud.server import booking_views, views
+from gpud.server import booking_views, suspension_views, views
 from gpud.server.verbs import requests
 from gpud.server.verbs.context import Call
 
@@ -38,7 +38,7 @@ def _within_size(jobs: Iterable[Job]) -> list[Job]:
 def _size(job: Job) -> int:
     """Of the parts of its view that can be large."""
     spec, batch = job.spec, job.spec.batch
-    items = len(spec.command) + 4 * len(job.stints)
+    items = len(spec.command) + 4 * (len(job.stints) + len(job.suspensions))
     texts = sum(map(len, spec.command)) + len(spec.cwd or b"") + sum(map(len, spec.demand.types))
     if batch:
         items += len(batch.after) + len(batch.after_any) + (4 * len(batch.sweep.spans) if batch.sweep else 0)
@@ -82,6 +82,7 @@ async def _listing(call: Call, request: requests.Ls) -> replies.Listing:
         "warnings": views.warnings(table) + list(filter(None, [call.parts.archiver.problem])),
         "history_problem": call.parts.archiver.problem,
         "causes": views.causes(table),
+        "suspend": suspension_views.rules(table, call.parts.enforcer.no_fence),
         "enforce": call.parts.settings.enforce,
         "lapses": call.parts.enforcer.warnings(),
         "notes": call.parts.enforcer.notes(),

@@ -24,6 +24,8 @@ class Demand:
     res: tuple[Need, ...] = ()
     priority: int = 0
     preemptible: bool = False
+    suspendable: bool = False
+    idle: float | None = None
     time: float | None = None
     grace: float | None = None
     signal: int | None = None
@@ -181,6 +183,13 @@ class CancelMine:
 class Join:
     job: int
     task: int | None = None
+
+
+@dataclass(frozen=True)
+class ProveSuspend:
+    driver: str = ""
+    passed: tuple[str, ...] = ()  # UUIDs
+    failed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from gpud.server.verbs import (
     limits,
     queries,
     requests,
+    suspending,
     unleased,
 )
 from gpud.server.verbs.context import Call, Parts
@@ -59,6 +60,8 @@ VERBS = {
     "cancel": Verb(Access.ACT, requests.Cancel, cancel_and_update.cancel),
     "cancel_mine": Verb(Access.ACT, requests.CancelMine, cancel_and_update.cancel_mine),
     "update": Verb(Access.ACT, requests.Update, cancel_and_update.update),
+    "suspend": Verb(Access.ACT, requests.Ref, suspending.suspend),
+    "resume": Verb(Access.ACT, requests.Ref, suspending.resume),
     "submit": Verb(Access.ACT, requests.Submit, batch.submit),
     "fit": Verb(Access.ACT, requests.Fit, batch.fit),
     "confirm": Verb(Access.ACT, requests.Confirm, batch.confirm),
@@ -70,6 +73,7 @@ VERBS = {
     "update_reservation": Verb(Access.ACT, requests.UpdateReservation, bookings.update),
     "cancel_reservation": Verb(Access.ACT, requests.CancelReservation, bookings.cancel),
     "drain": Verb(Access.ADMIN, requests.Drain, admin.drain),
+    "prove_suspend": Verb(Access.ADMIN, requests.ProveSuspend, suspending.prove),
 }
 
 LARGE_REQUEST = 32 << 10  # bytes; checking a larger one could hold up the loop

@@ -13,6 +13,7 @@ from gpud.server.workers.notices import Notices
 from gpud.server.workers.notifier import Notifier
 from gpud.server.workers.poller import Poller
 from gpud.server.workers.supervisor import Supervisor
+from gpud.server.workers.suspender import Suspender
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Dispatcher:
     poller: Poller
     launcher: Launcher
     supervisor: Supervisor
+    suspender: Suspender
     enforcer: Enforcer
     notices: Notices
     notifier: Notifier
@@ -43,6 +45,7 @@ class Dispatcher:
             case effects.CleanUp():
                 self.notices.detach(effect.job)
                 self.launcher.clean_up(effect.job)
+                self.suspender.clean_up(effect.job)
                 self.enforcer.clean_up_soon()
             case effects.SendOffer():
                 self.notices.send_offer(effect.job)
@@ -54,6 +57,8 @@ class Dispatcher:
                 self.supervisor.warn(effect.job)
             case effects.StopProcesses():
                 self.supervisor.stop(effect.job)
+            case effects.MoveGpuState():
+                self.suspender.move(effect.job)
             case effects.SendMessage():
                 self.notices.send_message(effect.job_id, effect.text)
             case effects.TellUser():

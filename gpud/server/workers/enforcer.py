@@ -218,6 +218,13 @@ class Enforcer:
             return f"the driver does not say which device node GPU {unknown[0].index} has"
         return problem
 
+    @property
+    def no_fence(self) -> str | None:
+        """Why a job that started now would have none."""
+        if self.settings.enforce == "watch":
+            return '`enforce` is "watch"'
+        return self._no_cgroups or self._fence_problem(self._table.managed())
+
     def warnings(self) -> list[str]:
         """Where the machine falls short of the settings."""
         if self.settings.enforce == "watch":

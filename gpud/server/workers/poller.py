@@ -55,14 +55,18 @@ class Poller:
         self._recheck = FIRST_RECHECK
         is_being_read = self._early is not None and self._early >= self._table.state.next_event
         if not is_being_read:
-            self._loop.call_later(0 if self._table.state.queue else FIRST_RECHECK, self.wake)
+            self._loop.call_later(
+                0 if self._table.state.queue or self._table.state.suspended else FIRST_RECHECK, self.wake
+            )
 
-    async def fresh(self, patience: float) -> None:
-        """Wait for a new reading, unless that takes longer than `patience`."""
+    async def fresh(self, patience: float) -> bool:
+        """Wait for a new reading. False if that takes longer than `patience`."""
         self.wake()
+        reading = self._next
         spent = 0 if self._begun is None else self._loop.time() - self._begun
         if spent < patience:
-            await asyncio.wait([self._next], timeout=patience - spent)
+            await asyncio.wait([reading], timeout=patience - spent)
+        return reading.done()
 
     async def let_go(self, patience: float) -> bool:
         """Whether NVML was closed in time. Inside a hung driver, the probe cannot die."""

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from gpuctl.protocol.units import printable
 from gpud.core import events
-from gpud.core.jobs import supervision
+from gpud.core.jobs import supervision, time_limits
 from gpud.core.jobs.supervision import KeeperReport
 from gpud.core.state import lifecycle
 from gpud.core.state.model import Job
@@ -23,6 +23,7 @@ from gpud.store.receipts import Receipts
 # How long a keeper gets to bring in the exit status. After a restart it has first to reconnect.
 KEEPER_PATIENCE = 5.0
 DISK_SECONDS = 1.0  # between looks at a journal that cannot be written
+MOVE_SECONDS = 0.05  # between looks at GPU state that is on the move
 WAKE_AFTER = 0.1  # by then a keeper that is not stopped has reported
 UNDYING_AFTER = 5.0  # from the first SIGKILL
 MAX_NAMED = 4
@@ -62,7 +63,10 @@ class Supervisor:
         if lease.command:
             was_alive = pidfd.alive(lease.command)
             pending.append(pidfd.Watch([lease.command], partial(self._on_exit, job, was_alive)))
-        if lease.deadline is not None:
+        if job.suspension and lifecycle.is_suspended(job):
+            on_death = partial(self._send, events.SuspendedProcessGone(job))
+            pending.append(pidfd.Watch([job.suspension.process], on_death))
+        if lease.deadline is not None and not time_limits.clock_is_stopped(job):
             left = lease.deadline - procfs.now().uptime
             self._later(job, left, partial(self._send, events.TimeUp(job)))
             if demand.signal and not job.warned:
@@ -125,11 +129,12 @@ class Supervisor:
             await asyncio.sleep(period())
 
     async def _look_at(self, job: Job) -> None:
-        attempt = job.attempt
+        attempt, suspension = job.attempt, job.suspension
         resident = await self._tree(job).remember()
         if resident and job.live and job.attempt == attempt:
             self._send(events.SeenRunning(job))
-            self._send(events.RamMeasured(job, resident))
+            if not (suspension or job.suspension):  # or its GPU state would count
+                self._send(events.RamMeasured(job, resident))
 
     def stop(self, job: Job) -> None:
         if lifecycle.is_ending(job) and lifecycle.has_processes(job) and job.id not in self._stopping:
@@ -144,6 +149,7 @@ class Supervisor:
         reaper = keeper if pidfd.alive(keeper) else job.spec.client
         pidfd.send(reaper or keeper, signal.SIGCONT)
         await self._wait_for_disk(job)
+        await self._wait_for_gpu_state(job)
         await processes.terminate(partial(self._before_first_signal, job))
         if processes.has_reached_a_handler:
             self._send(events.SignalHandled(job))
@@ -161,6 +167,15 @@ class Supervisor:
         while supervision.must_wait_for_disk(self._table, job):
             await asyncio.sleep(DISK_SECONDS)
         self._send(events.SignalWasDelayed(job))
+
+    async def _wait_for_gpu_state(self, job: Job) -> None:
+        """A job cannot save its work while its GPU state is on the move."""
+        if not lifecycle.is_moving(job):
+            return
+        while lifecycle.is_moving(job) and supervision.may_wait_for_gpu_state(job, procfs.now()):
+            await asyncio.sleep(MOVE_SECONDS)
+        if supervision.may_wait_for_gpu_state(job, procfs.now()):
+            self._send(events.SignalWasDelayed(job))
 
     def _before_first_signal(self, job: Job) -> None:
         if job.lease and job.lease.command and pidfd.alive(job.lease.command):

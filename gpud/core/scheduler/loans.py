@@ -1,0 +1,134 @@
+"""Who may have the GPU of a suspended job. That job can go on only there, so it lends the GPU, and does not give it up.
+
+- It is lent only to a job that will give it back: one with a time limit, a preemptible one, or one that gpud can
+  suspend in its turn. A job that was suspended to let others through lends only to limits of up to `max_wait`.
+- When the borrower has left, the suspended job is next, unless it is preemptible.
+
+A booking comes before both rules: its owner's jobs may have its GPUs. turns/resuming.py gives the GPU back.
+"""
+
+import math
+from collections.abc import Hashable
+
+from gpud.core.bookings.calendar import NO_GPUS, Calendar
+from gpud.core.state import lifecycle
+from gpud.core.state.model import Job, Now, SuspendCause, Suspension
+from gpud.core.state.table import Table
+from gpud.core.suspension import eligibility
+from gpud.core.suspension.budget import Budget
+
+
+def suspension_of(job: Job) -> Suspension:
+    assert job.suspension
+    return job.suspension
+
+
+def longest_loan(table: Table, cause: SuspendCause) -> float:
+    """The longest time limit that a borrower may have."""
+    return table.policy.suspend.max_wait if cause == "slice" else math.inf
+
+
+def leaves_in_time(table: Table, job: Job, cause: SuspendCause) -> bool:
+    """Whether a borrower gives the GPU back without being suspended."""
+    demand = job.spec.demand
+    has_limit = demand.time is not None and demand.time <= longest_loan(table, cause)
+    return job.spec.is_contained and (has_limit or demand.preemptible)
+
+
+def can_be_suspended_on(table: Table, job: Job, uuid: str) -> bool:
+    """As far as can be known before it runs."""
+    if not eligibility.has_consent(table.policy, job.spec) or (
+        job.suspend_failure and not job.suspend_failure.retry_at
+    ):
+        return False
+    return not (eligibility.of_gpu(table, uuid) or eligibility.of_proof(table, uuid))
+
+
+def may_suspend_for(table: Table, job: Job, waiter: Job, cause: SuspendCause, budget: Budget, now: Now) -> bool:
+    """Whether gpud may suspend a running job now, and lend its GPU to this waiter."""
+    if eligibility.to_gpud(table, job, now):
+        return False
+    memory = eligibility.memory_of(table, job)
+    if leaves_in_time(table, waiter, cause):
+        return not budget.lack(memory)
+    # The waiter is guessed to need as much RAM, when its own turn comes.
+    return can_be_suspended_on(table, waiter, job.gpus[0].uuid) and not budget.lack(2 * memory)
+
+
+def goes_on_by_itself(job: Job) -> bool:
+    suspension = suspension_of(job)
+    return suspension.wanted is not None or suspension.cause == "idle"
+
+
+class Loans:
+    def __init__(self, table: Table, calendar: Calendar, now: Now) -> None:
+        self._table, self._calendar, self._now = table, calendar, now
+        self.lenders: dict[str, list[Job]] = {}  # by UUID, the jobs that are suspended there, or about to be
+        for job in table.state.suspended.values():
+            if lifecycle.phase_of(job) in ("suspending", "suspended"):
+                self.lenders.setdefault(suspension_of(job).gpu.uuid, []).append(job)
+        self._barred: dict[Hashable, frozenset[str]] = {}
+
+    def in_line(self, uuid: str) -> list[Job]:
+        """The suspended jobs that would go on if this GPU were free, in no order."""
+        found = []
+        for job in self.lenders.get(uuid, ()):
+            is_ready = lifecycle.is_suspended(job) and self._now.uptime >= suspension_of(job).retry_at
+            is_booked = uuid in self._calendar.barred_gpus(job)
+            if is_ready and goes_on_by_itself(job) and not is_booked and job.id not in self._table.exiting:
+                found.append(job)
+        return found
+
+    def kept_for(self, uuid: str) -> list[Job]:
+        """Those of them that come before every waiter."""
+        if any(suspension_of(job).hands_on for job in self.lenders.get(uuid, ())):
+            return []
+        in_line = self.in_line(uuid)
+        return [job for job in in_line if not job.spec.demand.preemptible or self._now.uptime >= self.overdue_at(job)]
+
+    def overdue_at(self, job: Job) -> float:
+        """From when a borrower that can be suspended must make way for it, in uptime."""
+        suspension = suspension_of(job)
+        if suspension.wanted is None:
+            return math.inf
+        takes_turns = suspension.cause in ("slice", "preemption")
+        return suspension.wanted + (self._table.policy.suspend.max_wait if takes_turns else 0)
+
+    def refusing(self, job: Job, uuid: str) -> list[Job]:
+        """The jobs that are suspended on this GPU, and whose wait for it would have no bound if `job` had it."""
+        table, found = self._table, []
+        for lender in self.lenders.get(uuid, ()):
+            suspension = suspension_of(lender)
+            if leaves_in_time(table, job, suspension.cause):
+                continue
+            is_fenced = lender.lease is not None and lender.lease.fenced
+            has_room = not Budget(table).lack(suspension.memory, is_borrower=True)
+            if not (is_fenced and has_room and can_be_suspended_on(table, job, uuid)):
+                found.append(lender)
+        return found
+
+    def barred_gpus(self, job: Job) -> frozenset[str]:
+        if not self.lenders:
+            return NO_GPUS
+        table = self._table
+        time_limits = leaves_in_time(table, job, "idle"), leaves_in_time(table, job, "slice")
+        kind = job.spec.uid, time_limits, eligibility.has_consent(table.policy, job.spec), job.suspend_failure
+        if kind not in self._barred:
+            barred = {uuid for uuid in self.lenders if self._is_next(uuid) or self.refusing(job, uuid)}
+            self._barred[kind] = frozenset(barred) - self.booked_for(job)
+        return self._barred[kind]
+
+    def booked_for(self, job: Job) -> frozenset[str]:
+        return self._calendar.own_gpus(job.spec.uid)
+
+    def _is_next(self, uuid: str) -> bool:
+        """Whether a suspended job has its turn. For one that is only idle, that is when the GPU comes free."""
+        kept_for = self.kept_for(uuid)
+        if any(suspension_of(job).wanted is not None for job in kept_for):
+            return True
+        return bool(kept_for) and all(map(self._table.is_leaving, self._table.state.holders(uuid)))
+
+    def barred_for_long(self, job: Job) -> frozenset[str]:
+        """Those that are barred to it by a job which stays suspended until someone resumes it."""
+        barred = self.barred_gpus(job)
+        return frozenset(uuid for uuid in barred if not all(map(goes_on_by_itself, self.refusing(job, uuid))))
