@@ -9,7 +9,8 @@ from typing import Any
 from gpud.core.state import codec
 from gpud.core.state.model import Reading
 
-ASK = b"2"
+ASK = b"3"
+_ASK_OF_0_2_0 = b"2"
 _ASK_OF_0_1_0 = b"?"
 
 _SAMPLE_FIELDS = {
@@ -38,12 +39,16 @@ _GPU_FIELDS = {
     "profile",
 }
 _PROCESS_FIELDS = {"pid", "memory", "compute", "name", "uid", "user", "lineage", "cgroup", "container"}
+_SAMPLE_FIELDS_OF_0_2_0 = (_SAMPLE_FIELDS - {"tenants"}) | {"processes", "compute_mode", "fabric_problem"}
 
 
 def dump(reading: Reading, asked_with: bytes) -> Any:
     data = codec.dump(reading)
     if asked_with == _ASK_OF_0_1_0:
         return {"samples": [_sample_for_0_1_0(sample) for sample in data["samples"]], "problem": data["problem"]}
+    if asked_with == _ASK_OF_0_2_0:
+        samples = [_only(_SAMPLE_FIELDS_OF_0_2_0, sample) for sample in data["samples"]]
+        return {"samples": samples, "problem": data["problem"]}
     return data
 
 

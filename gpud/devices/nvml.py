@@ -133,13 +133,15 @@ class Nvml:
         self._features = Features()
         self._fabric = Fabric(self._features)
         self._library: LoadedLibrary | None = None
+        self._driver: str | None = None  # its version
         self._fixed: dict[str, tuple[str, int | None]] = {}
         self._topology: dict[int, dict[str, Any]] = {}
 
     def _start(self) -> None:
         pynvml.nvmlInit()
         self._library = LoadedLibrary(pynvml._nvmlGetFunctionPointer("nvmlShutdown"))
-        version = tuple(map(int, re.findall(r"\d+", _extra(pynvml.nvmlSystemGetDriverVersion) or "")[:2]))
+        self._driver = _extra(pynvml.nvmlSystemGetDriverVersion)
+        version = tuple(map(int, re.findall(r"\d+", self._driver or "")[:2]))
         # For a few releases the _v3 lists had longer entries, with no change of name.
         wide = (535, 43) <= version < (535, 86)
         self._layouts = {"_v3": _ProcessWide if wide else _ProcessV2, "_v2": _ProcessV2, "": _ProcessV1}
@@ -162,7 +164,7 @@ class Nvml:
                     samples[index] = replace(sample, xids=tuple(xids[index]))
                 if sample.mig:
                     slices += self._slices(sample)
-            return Reading((*samples, *slices))
+            return Reading((*samples, *slices), driver=self._driver)
         except pynvml.NVMLError as error:
             return Reading(problem=_DRIVER_PROBLEMS.get(error.value) or f"NVML failed: {_words(error)}")
 
@@ -170,13 +172,14 @@ class Nvml:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             # Processes come before memory. One that exits in between then leaves no memory unexplained.
-            processes = self._processes(handle)
+            processes, has_mps = self._processes(handle)
             total, reserved, used = self._memory(handle)
             uuid = pynvml.nvmlDeviceGetUUID(handle)
             name, minor = self._fixed_facts(uuid, handle)
             rates = _extra(pynvml.nvmlDeviceGetUtilizationRates, handle)
             mig = _extra(pynvml.nvmlDeviceGetMigMode, handle)
             millijoules = _extra(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
+            persistence = _extra(pynvml.nvmlDeviceGetPersistenceMode, handle)
             self._xids.watch(index, handle)
             return Sample(
                 index,
@@ -191,6 +194,8 @@ class Nvml:
                 memory_lingers=_extra(self._features.ask, uuid, pynvml.nvmlDeviceGetNumaNodeId, handle) is not None,
                 compute_mode=_COMPUTE_MODES.get(_extra(pynvml.nvmlDeviceGetComputeMode, handle), "default"),
                 fabric_problem=self._fabric.problem(uuid, handle),
+                persistent=None if persistence is None else persistence == pynvml.NVML_FEATURE_ENABLED,
+                mps=has_mps,
             )
         except pynvml.NVMLError as error:
             if error.value in _DRIVER_PROBLEMS:
@@ -225,11 +230,12 @@ class Nvml:
         for number in range(_extra(pynvml.nvmlDeviceGetMaxMigDeviceCount, parent) or 0):
             with suppress(pynvml.NVMLError):  # an empty slot, or one that has just gone
                 handle = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(parent, number)
-                processes, (total, reserved, used) = self._processes(handle), self._memory(handle)
+                processes, has_mps = self._processes(handle)
+                total, reserved, used = self._memory(handle)
                 _, named, profile = (_extra(pynvml.nvmlDeviceGetName, handle) or "").rpartition("MIG ")
                 uuid = pynvml.nvmlDeviceGetUUID(handle)
                 gpu = whole.gpu.sliced(uuid, number, profile if named else "slice", total, reserved)
-                piece = Sample(whole.index, gpu, used, processes=processes, fault=whole.fault)
+                piece = Sample(whole.index, gpu, used, processes=processes, fault=whole.fault, mps=has_mps)
                 slices.append(replace(piece, compute_mode=whole.compute_mode, fabric_problem=whole.fabric_problem))
         return slices
 
@@ -243,17 +249,19 @@ class Nvml:
         reserved = getattr(info, "reserved", 0)
         return info.total, reserved if reserved < info.total else 0, info.used
 
-    def _processes(self, handle: Any) -> tuple[GpuProcess, ...] | None:
-        """The three lists, merged by pid."""
+    def _processes(self, handle: Any) -> tuple[tuple[GpuProcess, ...] | None, bool]:
+        """The three lists, merged by pid, and whether the MPS list has any process."""
         compute = _optional(self._memory_by_pid, handle, "Compute")
         if compute is None:
-            return None
-        compute = (_extra(self._memory_by_pid, handle, "MPSCompute") or {}) | compute
+            return None, False
+        through_mps = _extra(self._memory_by_pid, handle, "MPSCompute") or {}
+        compute = through_mps | compute
         graphics = _extra(self._memory_by_pid, handle, "Graphics") or {}
         merged = graphics | compute
-        return tuple(
+        processes = tuple(
             GpuProcess(pid, memory, pid in compute, graphics=pid in graphics) for pid, memory in merged.items()
         )
+        return processes, bool(through_mps)
 
     def _memory_by_pid(self, handle: Any, kind: str) -> dict[int, int | None]:
         """Memory by pid. pynvml's wrappers bind one symbol with one layout, and old drivers have others."""

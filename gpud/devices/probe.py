@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gpuctl.protocol import wire
-from gpud.core.state.model import PROCESS_NAME_LENGTH, GpuProcess, Reading, Sample
+from gpud.core.state.model import PROCESS_NAME_LENGTH, GpuProcess, Sample
 from gpud.devices import formats
 from gpud.host.process import procfs
 
@@ -71,7 +71,7 @@ def main(simulate: str | None = None) -> None:
     with suppress(OSError), socket.socket(fileno=0) as daemon:
         while asked_with := daemon.recv(1):
             reading = read()
-            reading = Reading(tuple(map(_with_identities, reading.samples)), reading.problem)
+            reading = replace(reading, samples=tuple(map(_with_identities, reading.samples)))
             daemon.sendall(wire.encode({} if reading == last else formats.dump(reading, asked_with)))
             last = reading
     os._exit(0)

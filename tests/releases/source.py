@@ -1,4 +1,4 @@
-"""The source of release 0.1.0, taken from git's history once and then kept in build/releases."""
+"""The source of an earlier release, taken from git's history once and then kept in build/releases."""
 
 import compileall
 import fcntl
@@ -10,34 +10,36 @@ from tests.support.harness import need, need_program
 
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / "build/releases"
-VERSION, COMMIT = "0.1.0", "d5f1b39dc72cc23797b4ae31a30520cdf770473a"
+COMMITS = {"0.1.0": "d5f1b39dc72cc23797b4ae31a30520cdf770473a", "0.2.0": "7ed40af8ac7fff001cdb466030db505f8a30f516"}
+VERSION = "0.1.0"  # the default
 PYTHON_PACKAGES = ("gpuctl", "gpud")
 
 
-def get():
+def get(version=VERSION):
     """The folder of that release's checkout."""
-    folder = CACHE / VERSION
+    folder = CACHE / version
     CACHE.mkdir(parents=True, exist_ok=True)
     with (CACHE / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            _extract(folder)
+            _extract(version, folder)
     return folder
 
 
-def is_in_history():
+def is_in_history(version=VERSION):
     if not shutil.which("git"):
         return False
-    return subprocess.run(["git", "cat-file", "-e", COMMIT], cwd=ROOT, stderr=subprocess.DEVNULL).returncode == 0
+    command = ["git", "cat-file", "-e", COMMITS[version]]
+    return subprocess.run(command, cwd=ROOT, stderr=subprocess.DEVNULL).returncode == 0
 
 
-def _extract(folder):
+def _extract(version, folder):
     need_program("git")
-    need(is_in_history(), f"the commit of release {VERSION}, which `git fetch --unshallow` brings")
+    need(is_in_history(version), f"the commit of release {version}, which `git fetch --unshallow` brings")
     draft = CACHE / "draft"
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir()
-    archive = subprocess.check_output(["git", "archive", COMMIT, ":!tests"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", COMMITS[version], ":!tests"], cwd=ROOT)
     subprocess.run(["tar", "--extract", "--directory", draft], input=archive, check=True)
     for name in PYTHON_PACKAGES:
         compileall.compile_dir(draft / name, quiet=1)

@@ -9,6 +9,7 @@ import msgpack
 import pytest
 
 from gpud.devices.prober import Prober
+from tests.releases import source
 from tests.support import driver as nvml
 from tests.support.driver import GIB, MIB
 from tests.support.harness import GPUD, finish, until
@@ -162,6 +163,18 @@ def test_the_drivers_reserve_is_read(make_driver, read):
     assert (sample.gpu.memory_reserved, sample.memory_used) == (480 * MIB, 0)
 
 
+def test_what_suspending_depends_on_is_read(gpud, make_driver, read):
+    driver = make_driver(3)
+    driver.set(1, persistent=0)
+    driver.set(2, persistent=None)
+    driver.use(0, gpud.popen(["sleep", "600"]).pid)
+    driver.use(1, gpud.popen(["sleep", "600"]).pid, kind="mps")
+    reading = read(driver)
+    assert reading.driver == "580.105.08"
+    assert [sample.persistent for sample in reading.samples] == [True, False, None]
+    assert [sample.mps for sample in reading.samples] == [False, True, False]
+
+
 def test_the_drivers_reserve_is_not_given_to_a_sharer(gpud, make_driver):
     """The card has 81559M, of which the driver keeps 480M."""
     gpud.start(driver=make_driver(1)).hold("--share", "--gpu-mem", "81000M")
@@ -193,6 +206,27 @@ def test_a_daemon_of_0_1_0_gets_only_the_fields_that_it_knows(gpud, make_driver)
         "uuid index name memory_total simulated minor links numa parent slice profile",
         "pid memory compute name uid user lineage cgroup container",
     ]
+
+
+@pytest.mark.parametrize("error", [None, nvml.DRIVER_NOT_LOADED])
+@pytest.mark.parametrize(("release", "asked_with"), [("0.1.0", b"?"), ("0.2.0", b"2")])
+def test_an_old_daemon_gets_what_its_own_probe_would_send(gpud, make_driver, release, asked_with, error):
+    def answer_of(code):
+        ours, theirs = socket.socketpair()
+        with ours, theirs, ours.makefile("rb") as replies:
+            script = f"from gpud.devices import probe; assert probe.__file__.startswith('{code}/gpud/'); probe.main()"
+            gpud.popen([sys.executable, "-c", script], stdin=theirs, env=gpud.env | driver.env | {"PYTHONPATH": code})
+            theirs.close()
+            ours.sendall(asked_with)
+            return msgpack.unpackb(replies.read(int.from_bytes(replies.read(4), "big")))
+
+    driver = make_driver(2)
+    driver.use(0, gpud.popen(["sleep", "600"]).pid, kind="mps")
+    driver.set(1, error=nvml.GPU_IS_LOST)
+    driver.set(".", error=error)
+    old = answer_of(str(source.get(release)))
+    assert len(old["samples"]) == (0 if error else 2)
+    assert answer_of(str(source.ROOT)) == old
 
 
 def test_a_script_can_release_the_uuids_that_request_printed(gpud):
