@@ -3,14 +3,13 @@
 import asyncio
 import grp
 import os
-import socket
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from gpuctl.protocol import replies, wire
+from gpuctl.protocol import replies
 from gpuctl.protocol.units import count, printable
 from gpuctl.protocol.wire import Refusal
 from gpud import settings as settings_file
@@ -20,9 +19,8 @@ from gpud.devices.prober import Prober
 from gpud.host.isolation import containment
 from gpud.host.isolation.containment import Containment
 from gpud.settings import Settings
-from gpud.tools import settings_review
+from gpud.tools import daemon_client, settings_review
 
-ANSWER_SECONDS = 10
 _DRIVER_HINT = "see whether nvidia-smi works; after a driver upgrade, reload the driver or reboot"
 _FENCE_HINT = 'it needs root, cgroup v2 and CONFIG_CGROUP_BPF; set enforce = "watch" to do without'
 _WARNING_HINTS = {
@@ -75,44 +73,15 @@ def findings(config: Path | None, path: Path, only_settings: bool) -> Iterator[F
         return
 
     # A running daemon knows best, and an admin may have had it let go of the driver.
-    listing = None
+    listing: replies.Listing | None = None
     try:
-        listing = _listing(path)
+        listing = daemon_client.ask(path, "ls", limit=0)
         yield _socket(path)
     except Refusal as refusal:
         yield Finding("note" if refusal.code == "absent" else "FAULT", "socket", refusal.message, refusal.hint)
         if refusal.code == "denied":
             return  # what this user could try out says nothing of the daemon
     yield from _as_the_daemon_sees_it(listing, settings) if listing else _as_seen_from_here(settings)
-
-
-def _listing(path: Path) -> replies.Listing:
-    start = "start it with `systemctl start gpud`; `journalctl -u gpud` says why it stopped"
-    buffer = bytearray()
-    try:
-        with socket.socket(socket.AF_UNIX) as daemon:
-            daemon.settimeout(ANSWER_SECONDS)
-            daemon.connect(str(path))
-            daemon.sendall(wire.encode({"v": wire.VERSION, "verb": "ls", "limit": 0}))
-            while (reply := wire.take(buffer, wire.MAX_REPLY)) is None:
-                if not (data := daemon.recv(1 << 16)):
-                    raise ConnectionResetError(0, "it closed the connection")
-                buffer += data
-    except (FileNotFoundError, ConnectionRefusedError):
-        raise Refusal(f"no daemon is running at {path}", start, "absent") from None
-    except PermissionError:
-        raise Refusal(
-            f"you may not open {path}", "run `sudo gpud check`, or join the socket's group", "denied"
-        ) from None
-    except OSError as error:
-        raise Refusal(f"the daemon at {path} does not answer: {error.strerror or error}", start) from None
-    if "error" in reply:
-        down = reply["error"]["code"] == "down"
-        raise Refusal(
-            reply["error"]["message"], "mend that, then `systemctl start gpud`" if down else reply["error"]["hint"]
-        )
-    listing: replies.Listing = reply["ok"]
-    return listing
 
 
 def _socket(path: Path) -> Finding:
@@ -160,6 +129,15 @@ def _as_the_daemon_sees_it(listing: replies.Listing, settings: Settings) -> Iter
     yield from (Finding("note", "fence", text) for text in listing["notes"])
     if not listing["lapses"] and not listing["notes"]:
         yield Finding("ok", "fence", f"each job has a cgroup and a device filter (enforce is {listing['enforce']})")
+    if "suspend" in listing:  # releases before 0.3.0 do not send it
+        yield _suspending(listing["suspend"])
+
+
+def _suspending(rules: replies.SuspendRules) -> Finding:
+    if rules["problem"] is None:
+        return Finding("ok", "suspend", f"gpud may suspend jobs by itself: driver {rules['driver']} has passed")
+    hint = "" if rules["jobs"] == "none" else "`sudo gpud check --suspend` tries it, and says what to mend"
+    return Finding("note", "suspend", f"gpud suspends nothing by itself: {rules['problem']}", hint)
 
 
 def _as_seen_from_here(settings: Settings) -> Iterator[Finding]:

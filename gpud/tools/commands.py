@@ -19,7 +19,7 @@ from gpud.server import serve as server
 from gpud.store import repair as journal_tools
 from gpud.store.folder import Folder
 from gpud.tools import check as checks
-from gpud.tools import check_limits, shutdown, trial
+from gpud.tools import check_limits, check_suspend, shutdown, trial
 from gpud.tools import replay as replays
 
 app = typer.Typer(
@@ -85,17 +85,27 @@ def try_(
 def check(
     config: Config = None,
     only_settings: Annotated[bool, typer.Option("--settings", help="Check only the settings.")] = False,
+    suspend: Annotated[
+        bool, typer.Option("--suspend", help="Instead, suspend and resume a small job on each free GPU. For admins.")
+    ] = False,
 ) -> None:
     """Check the settings, the socket, the driver and the fence.
 
-    It says how to mend each fault, and exits with 1 if there is one.
+    It says how to mend each fault, and exits with 1 if there is one. Until --suspend has passed for the driver and
+    a GPU's model, gpud suspends no job there by itself.
     """
     socket = Path(os.environ.get("GPUD_SOCKET") or SYSTEM_SOCKET)
+    if suspend and only_settings:
+        raise Refusal("cannot use --suspend with --settings", "run one check after the other", "usage")
+    if suspend:
+        findings = check_suspend.findings(socket)
+    else:
+        findings = checks.findings(config or settings.SYSTEM_FILE, socket, only_settings)
     has_fault = False
-    for finding in checks.findings(config or settings.SYSTEM_FILE, socket, only_settings):
+    for finding in findings:
         print(finding, flush=True)
         has_fault = has_fault or finding.level == "FAULT"
-    if not only_settings:
+    if not only_settings and not suspend:
         for finding in check_limits.findings(config or settings.SYSTEM_FILE):
             print(finding)
     raise typer.Exit(1 if has_fault else 0)
