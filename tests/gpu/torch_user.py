@@ -1,6 +1,8 @@
-"""PyTorch jobs for test_pytorch.py. The first argument names one of the functions."""
+"""PyTorch jobs for the tests here. The first argument names one of the functions, and any others are its own."""
 
+import hashlib
 import os
+import select
 import sys
 import time
 
@@ -24,6 +26,42 @@ def train():
             optimizer.step()
     print(f"weight {model.module.weight.item():.2f}", flush=True)
     distributed.destroy_process_group()
+
+
+def train_repeatably(steps=None):
+    """Trains a small network with loader workers, and prints the number of steps and a digest of the weights.
+
+    Without `steps` it prints "training" once it is under way, and goes on until 200 steps after a line comes on stdin.
+    """
+    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # or cuBLAS is not deterministic
+    torch.use_deterministic_algorithms(True)
+    torch.manual_seed(1)
+    data = TensorDataset(torch.randn(4096, 64), torch.randn(4096, 8))
+    layers = [torch.nn.Linear(64, 512), torch.nn.ReLU(), torch.nn.Dropout(0.1), torch.nn.Linear(512, 8)]
+    model = torch.nn.Sequential(*layers).cuda()
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    loader = DataLoader(data, batch_size=64, shuffle=True, num_workers=2, persistent_workers=True)
+
+    last = None if steps is None else int(steps)
+    for step, (x, y) in enumerate(endless(loader), start=1):
+        optimizer.zero_grad()
+        torch.nn.functional.mse_loss(model(x.cuda()), y.cuda()).backward()
+        optimizer.step()
+        if steps is None and step == 20:
+            print("training", flush=True)
+        if last is None and select.select([sys.stdin], [], [], 0)[0]:
+            last = step + 200
+        if step == last:
+            break
+
+    weights = torch.cat([parameter.detach().flatten() for parameter in model.parameters()]).cpu()
+    assert weights.isfinite().all()
+    print(last, hashlib.sha256(repr(weights.tolist()).encode()).hexdigest(), flush=True)
+
+
+def endless(loader):
+    while True:
+        yield from loader
 
 
 def fill():
@@ -50,4 +88,4 @@ def count_gpus():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    globals()[sys.argv[1]](*sys.argv[2:])
