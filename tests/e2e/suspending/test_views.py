@@ -21,6 +21,7 @@ for move, is_suspended in ((job.suspend, True), (job.resume, False)):
 
 
 def start_job(gpud, driver):
+    gpud.env |= driver.env
     id = gpud.start(driver=driver, poll="100ms").submit("--time", "1h", *CUDA_JOB, "--gate", "gate")
     until(lambda: gpud.listing()["gpus"][0]["processes"], "the job to use its GPU")
     return id
