@@ -117,7 +117,7 @@ def _await_suspended(ref: JobRef, reply: Moved) -> None:
 def _why_it_failed(ref: JobRef, since: float) -> str:
     events = ids.backend_of(ref).show(ref)["job"]["events"]
     failures = [event["text"] for event in events if event["kind"] == "suspend-failed" and event["time"] >= since]
-    return failures[-1] if failures else "it was called off"
+    return failures[-1].removeprefix("it could not be suspended: ") if failures else "it was called off"
 
 
 def _await_running(ref: JobRef, reply: Moved) -> None:

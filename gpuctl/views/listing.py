@@ -77,7 +77,7 @@ def _why_not_suspending(listing: Listing) -> list[str]:
     if not rules or not rules["problem"]:
         return []
     if rules["jobs"] == "all" or any(job["demand"].get("suspendable") for job in listing["jobs"]):
-        return [f"gpud suspends no job by itself: {rules['problem']}"]
+        return [f"gpud suspends nothing by itself here: {rules['problem']}"]
     return []
 
 

@@ -7,7 +7,7 @@ from tests.e2e.daemon.test_upgrade import use_code
 from tests.e2e.views.test_metrics import value
 from tests.releases import source
 from tests.support.driver import CUDA_JOB, NOT_SUPPORTED
-from tests.support.harness import PATIENCE, assert_refused, line_from, until
+from tests.support.harness import PATIENCE, assert_refused, line_from
 
 USE_THE_API = """
 import sys, time, gpuctl
@@ -23,7 +23,7 @@ for move, is_suspended in ((job.suspend, True), (job.resume, False)):
 def start_job(gpud, driver):
     gpud.env |= driver.env
     id = gpud.start(driver=driver, poll="100ms").submit("--time", "1h", *CUDA_JOB, "--gate", "gate")
-    until(lambda: gpud.listing()["gpus"][0]["processes"], "the job to use its GPU")
+    gpud.await_log(id, "\n")  # it prints its pid once it has filled its memory
     return id
 
 
@@ -60,10 +60,8 @@ def test_a_failed_suspend_says_why_and_the_api_can_try_again(gpud, make_driver):
     id = start_job(gpud, driver)
     driver.fail("Checkpoint", NOT_SUPPORTED)
     failed = gpud.ctl("suspend", "--wait", id)
-    (event,) = [
-        each for each in json.loads(gpud.ok("show", "--json", id))["events"] if each["kind"] == "suspend-failed"
-    ]
-    assert (failed.returncode, event["text"] in failed.stderr) == (1, True)
+    assert failed.returncode == 1
+    assert f"cannot suspend job {id}: the driver's Checkpoint failed with error {NOT_SUPPORTED}" in failed.stderr
 
     driver.fail("Checkpoint", None)
     result = gpud.run([sys.executable, "-c", USE_THE_API, str(id)])
