@@ -10,11 +10,11 @@ from typing import Any
 from gpuctl.protocol import mentions
 from gpuctl.protocol.units import readable
 from gpuctl.protocol.wire import Refusal
-from gpud.core.state import codec, records
+from gpud.core.state import codec, lifecycle, records
 from gpud.core.state.apply import IllegalRecord, apply_record
 from gpud.core.state.durable import Snapshot, State
 from gpud.core.state.model import Demand, Kind, Process, Spec
-from gpud.core.state.records import Ended, Queued, Record, Repaired, Started
+from gpud.core.state.records import Ended, Queued, Record, Repaired, Resuming, Started, Suspended
 from gpud.store import frames, recovery
 from gpud.store.folder import Folder
 from gpud.store.history import History
@@ -113,6 +113,8 @@ class _Salvage:
     def _keep(self, record: Record) -> None:
         if isinstance(record, Started) and record.lease.holders:
             self._make_way(record)
+        if isinstance(record, Resuming):
+            self._clear_gpu(record.gpu.uuid, record.job, share=False, at=record.at)
         try:
             apply_record(self.state, record)
         except IllegalRecord as error:
@@ -130,10 +132,7 @@ class _Salvage:
         lease = started.lease
         for gpu in lease.holds:
             job = self.state.jobs.get(started.job)
-            for earlier in self.state.in_the_way(gpu.uuid, job.spec.demand.share if job else started.share):
-                self.losses.append(f"the end of job {earlier.id} is lost")
-                reason = "its end was in a damaged part of the journal"
-                self._keep(Ended(started.at, earlier.id, "lost", reason, cause="repair"))
+            self._clear_gpu(gpu.uuid, None, job.spec.demand.share if job else started.share, started.at)
         if started.job not in self.state.jobs:
             self.losses.append(f"job {started.job} keeps its lease, but its command is no longer known")
             kind: Kind = "run" if lease.command else "request"
@@ -141,6 +140,20 @@ class _Salvage:
             demand = Demand(len(lease.holds), share=started.share)
             spec = Spec(started.key, kind, started.uid, str(started.uid), demand, lease.holders[0], script)
             self._keep(Queued(started.at, started.job, spec))
+
+    def _clear_gpu(self, uuid: str, taker: int | None, share: bool, at: float) -> None:
+        """A job has got this GPU, so those that seem to have it have ended, or been suspended."""
+        for earlier in self.state.in_the_way(uuid, share):
+            if earlier.id == taker:
+                continue
+            if lifecycle.is_moving(earlier):
+                self.losses.append(f"that job {earlier.id} was suspended is lost")
+                self._keep(Suspended(at, earlier.id))
+            else:
+                self.losses.append(f"the end of job {earlier.id} is lost")
+                self._keep(
+                    Ended(at, earlier.id, "lost", "its end was in a damaged part of the journal", cause="repair")
+                )
 
     def _write(self, base: int, new_snapshot: Snapshot | None) -> Iterator[str]:
         folder, marker = self.folder, frames.new_marker()

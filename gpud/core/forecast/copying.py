@@ -1,6 +1,5 @@
 """A copy of the table to run ahead on. It is quick to take, and is then built into an engine off the daemon's loop."""
 
-import math
 from collections import deque
 from dataclasses import fields, replace
 from operator import attrgetter
@@ -8,7 +7,7 @@ from operator import attrgetter
 from gpud.core.engine import Engine
 from gpud.core.state.durable import Snapshot, State
 from gpud.core.state.model import Job, Progress
-from gpud.core.state.policy import Idle, Policy
+from gpud.core.state.policy import Policy
 from gpud.core.state.table import Table
 
 MAX_STARTS = 500  # that one forecast reaches, so it needs no more of any lane
@@ -46,9 +45,7 @@ class Copy:
         state = table.state
         self._jobs = [_fields_of(_with_own_progress(job) if job.progress else job) for job in _jobs_that_matter(state)]
         self._snapshot = state.snapshot_without_jobs()
-        # Every job uses its whole limit, so none is reclaimed as idle.
-        policy = replace(table.policy, idle=Idle(warn=math.inf))
-        self._table = _copy_of(table, State(Snapshot()), policy)
+        self._table = _copy_of(table, State(Snapshot()), table.policy)
 
     def engine(self) -> Engine:
         """A new one each time."""
@@ -69,6 +66,7 @@ def _copy_of(table: Table, state: State, policy: Policy) -> Table:
         changes_planned=table.changes_planned,
         samples=dict(table.samples),
         problem=table.problem,
+        driver=table.driver,
         read_after=table.read_after,
         seen=set(table.seen),
         recent_use={uuid: deque(use) for uuid, use in table.recent_use.items()},

@@ -1,6 +1,7 @@
 """Plays the queue forward: nobody comes, every job uses its whole limit and grace period, and each then succeeds.
 
-The engine decides everything. This file plays only the parts of the clock, the keepers and the probe.
+The engine decides everything. This file plays only the parts of the clock, the keepers, the probe and
+the driver. No job is idle, and GPU state moves in no time. Whatever follows a suspension is a guess.
 """
 
 import math
@@ -17,10 +18,13 @@ from gpud.core.jobs.supervision import KeeperReport
 from gpud.core.jobs.time_limits import latest_end
 from gpud.core.scheduler import offers
 from gpud.core.state import lifecycle, records
-from gpud.core.state.model import Job, Now, Process, Reading
+from gpud.core.state.model import GpuProcess, Job, Now, Process, Reading
+from gpud.core.suspension import eligibility
+from gpud.core.suspension.steps import Answer
 
 MAX_EFFORT = 120_000  # jobs weighed, over all rounds
 ROUND_EFFORT = 40  # what a round costs beside the jobs that it weighs
+MOVE_EFFORT = 1000  # jobs with no limit may take turns for ever
 _NOBODY = Process(0, 0)
 
 Guesser = Callable[[Job, Now], float]  # the uptime at which a running job with no limit ends
@@ -49,11 +53,13 @@ class Rehearsal:
         self._counted = set(self._state.leased)  # a job that runs again takes no second place
         self._awaited = {job.id for job in self._state.jobs.values() if lifecycle.is_waiting(job)}
         self._effort = self._places = 0
+        self._is_fenced = any(job.lease and job.lease.fenced for job in self._state.leased.values())
 
     def run(self) -> None:
         for gpu in self._table.managed():
             if (trouble := trouble_of(self._table, gpu)) and is_emptying(self._table, gpu.uuid, trouble):
                 self._clear(gpu.uuid, self._state.vacancies[gpu.uuid].baseline)
+        self._finish_moves()
         self._take_offers()
         while self._awaited and self._places < MAX_STARTS and self._effort < MAX_EFFORT:
             self._end_what_is_due()
@@ -61,7 +67,8 @@ class Rehearsal:
             self._round()
             # What one round decides may let a booking move to other GPUs in the next.
             is_unsettled = self._table.round_was_cut or (self._state.bookings and self._table.changes != changes)
-            if self._take_offers() or is_unsettled:
+            has_moved = self._finish_moves()
+            if self._take_offers() or has_moved or is_unsettled:
                 continue
             if not self._move_on():
                 return
@@ -78,16 +85,45 @@ class Rehearsal:
         if len(phases.in_force(table, self.now)) < len(phases.not_over(table, self.now)):
             self.has_guessed = True  # that the owner of a booking stays away
         self._effort += ROUND_EFFORT + len(state.gpus) + len(state.queue.lanes()) * (1 + len(state.vacancies))
-        self._send(events.GpusRead(Reading(tuple(self._samples.values())), state.next_event, state.next_job))
+        table.idleness.clear()  # this table is the rehearsal's own
+        reading = Reading(tuple(self._samples.values()), driver=table.driver)
+        self._send(events.GpusRead(reading, state.next_event, state.next_job))
+
+    def _finish_moves(self) -> bool:
+        """Whether there were any."""
+        moving = list(filter(lifecycle.is_moving, self._state.suspended.values()))
+        for job in moving:
+            assert job.suspension
+            self.has_guessed, self._effort = True, self._effort + MOVE_EFFORT
+            gpu, is_save = job.suspension.gpu, lifecycle.phase_of(job) == "suspending"
+            self._take_off(job, gpu.uuid)
+            if not is_save:
+                self._put_on(job, job.suspension.memory)
+            self._guessed_ends.pop((job.id, job.attempt), None)
+            self._send(events.DriverAnswered(job, Answer("saved" if is_save else "running", touched=True)))
+        return bool(moving)
+
+    def _put_on(self, job: Job, memory: int) -> None:
+        """Give a job for one GPU the one process with which it can be suspended."""
+        assert job.lease
+        (gpu,) = job.gpus
+        if sample := self._samples.get(gpu.uuid):
+            process = GpuProcess(-job.id, memory, uid=job.spec.uid, lineage=job.lease.holders)
+            processes, used = (*(sample.processes or ()), process), (sample.memory_used or 0) + memory
+            self._samples[gpu.uuid] = replace(sample, processes=processes, memory_used=used)
 
     def _take_offers(self) -> bool:
         """Whether there were any."""
         offered = [self._state.jobs[id] for id in self._table.offers]
         for job in offered:
             lease = offers.lease_for(self._table, job, (_NOBODY,), None, self.now)
-            self._send(events.TakeOffer(job, lease) if lease else events.OfferFailed(job))
+            self._send(
+                events.TakeOffer(job, replace(lease, fenced=self._is_fenced)) if lease else events.OfferFailed(job)
+            )
             if lifecycle.has_lease(job):
                 self._note_start(job)
+                if self._is_fenced and eligibility.has_consent(self._table.policy, job.spec):
+                    self._put_on(job, memory=1)
         return bool(offered)
 
     def _note_start(self, job: Job) -> None:
@@ -118,6 +154,8 @@ class Rehearsal:
     def _end_of(self, job: Job) -> float:
         if job.id in self._table.exiting:
             return self.now.uptime
+        if lifecycle.phase_of(job) == "suspended":
+            return math.inf
         if (end := latest_end(self._table, job, self.now.uptime)) < math.inf:
             return end
         key = job.id, job.attempt
@@ -128,7 +166,7 @@ class Rehearsal:
     def _limit_of(self, job: Job) -> float:
         """When it is told to end."""
         assert job.lease
-        is_bound = lifecycle.is_running(job) and job.spec.is_contained and job.id not in self._table.exiting
+        is_bound = lifecycle.phase_of(job) == "running" and job.spec.is_contained and job.id not in self._table.exiting
         return job.lease.deadline if is_bound and job.lease.deadline is not None else math.inf
 
     def _move_on(self) -> bool:

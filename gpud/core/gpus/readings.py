@@ -17,7 +17,7 @@ def take_in(table: Table, reading: Reading, before_event: int, now: Now) -> list
     """Make `reading` the table's view. `before_event` is what `next_event` was when it began."""
     records = _news_of_driver(table, reading, now)
     table.problem, table.read_after, table.slow = reading.problem, before_event, False
-    listed_before, table.samples = set(table.samples), {}
+    listed_before, table.samples, table.gpu_processes = set(table.samples), {}, {}
     if reading.problem:
         table.recent_use.clear()
         return records
@@ -26,6 +26,10 @@ def take_in(table: Table, reading: Reading, before_event: int, now: Now) -> list
     table.driver = reading.driver
     table.seen.update(table.samples)
     bystanders.take_in(table, listed_before)
+    for uuid in table.samples:
+        for process in table.processes_on(uuid):
+            if job := table.job_of(process, uuid):
+                table.gpu_processes.setdefault(job.id, []).append(process)
     gpus = _inventory(table)
     if gpus != table.state.gpus:
         records.append(Inventory(now.wall, tuple(gpus.values())))

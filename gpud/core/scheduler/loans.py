@@ -9,6 +9,7 @@ A booking comes before both rules: its owner's jobs may have its GPUs. turns/res
 
 import math
 from collections.abc import Hashable
+from functools import cached_property
 
 from gpud.core.bookings.calendar import NO_GPUS, Calendar
 from gpud.core.state import lifecycle
@@ -44,10 +45,8 @@ def can_be_suspended_on(table: Table, job: Job, uuid: str) -> bool:
     return not (eligibility.of_gpu(table, uuid) or eligibility.of_proof(table, uuid))
 
 
-def may_suspend_for(table: Table, job: Job, waiter: Job, cause: SuspendCause, budget: Budget, now: Now) -> bool:
-    """Whether gpud may suspend a running job now, and lend its GPU to this waiter."""
-    if eligibility.to_gpud(table, job, now):
-        return False
+def may_lend(table: Table, job: Job, waiter: Job, cause: SuspendCause, budget: Budget) -> bool:
+    """Whether a running job that gpud can suspend would get its GPU back from this waiter."""
     memory = eligibility.memory_of(table, job)
     if leaves_in_time(table, waiter, cause):
         return not budget.lack(memory)
@@ -68,6 +67,10 @@ class Loans:
             if lifecycle.phase_of(job) in ("suspending", "suspended"):
                 self.lenders.setdefault(suspension_of(job).gpu.uuid, []).append(job)
         self._barred: dict[Hashable, frozenset[str]] = {}
+
+    @cached_property
+    def _budget(self) -> Budget:
+        return Budget(self._table)
 
     def in_line(self, uuid: str) -> list[Job]:
         """The suspended jobs that would go on if this GPU were free, in no order."""
@@ -102,7 +105,7 @@ class Loans:
             if leaves_in_time(table, job, suspension.cause):
                 continue
             is_fenced = lender.lease is not None and lender.lease.fenced
-            has_room = not Budget(table).lack(suspension.memory, is_borrower=True)
+            has_room = not self._budget.lack(suspension.memory, is_borrower=True)
             if not (is_fenced and has_room and can_be_suspended_on(table, job, uuid)):
                 found.append(lender)
         return found
@@ -130,5 +133,7 @@ class Loans:
 
     def barred_for_long(self, job: Job) -> frozenset[str]:
         """Those that are barred to it by a job which stays suspended until someone resumes it."""
+        if all(goes_on_by_itself(lender) for lenders in self.lenders.values() for lender in lenders):
+            return NO_GPUS
         barred = self.barred_gpus(job)
         return frozenset(uuid for uuid in barred if not all(map(goes_on_by_itself, self.refusing(job, uuid))))

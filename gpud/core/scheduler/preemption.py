@@ -90,6 +90,6 @@ def _why_not_suspended(table: Table, capacity: Capacity, job: Job, waiter: Job, 
         return why
     if not lacks_only_gpus(capacity, waiter, eligibility.memory_of(table, job)):
         return "that job needs its host resources too"
-    if not loans.may_suspend_for(table, job, waiter, "preemption", budget, now):
+    if not loans.may_lend(table, job, waiter, "preemption", budget):
         return "that job has no time limit, and might never give the GPU back"
     return None

@@ -81,6 +81,7 @@ class Table:
 
     # Of jobs that have a lease, by id.
     usage: dict[int, Usage] = field(default_factory=dict)  # newer than the job's own
+    gpu_processes: dict[int, list[GpuProcess]] = field(default_factory=dict)  # on any GPU, at the last reading
     early_peaks: dict[int, tuple[float, int]] = field(default_factory=dict)  # see gpus/metering.py
     idleness: dict[int, Idleness] = field(default_factory=dict)
     overrun_since: dict[int, float] = field(default_factory=dict)  # see scheduler/overrun.py
@@ -170,6 +171,7 @@ class Table:
         self.offers.pop(job, None)
         self.absent.discard(job)
         self.usage.pop(job, None)
+        self.gpu_processes.pop(job, None)
         self.early_peaks.pop(job, None)
         self.idleness.pop(job, None)
         self.overrun_since.pop(job, None)

@@ -29,23 +29,22 @@ class Budget:
     """For one round. `take` counts a save that has been decided on."""
 
     def __init__(self, table: Table) -> None:
-        self._table, self._taken = table, 0
+        self._table, self._saved = table, used(table)
+        self._kept = _kept_for_borrowers(table, table.policy.suspend.ram - self._saved)
+        self._promised = sum(job.spec.demand.ram or 0 for job in table.state.leased.values())
 
     def take(self, memory: int) -> None:
-        self._taken += memory
+        self._saved += memory
 
     def lack(self, memory: int, *, is_borrower: bool = False) -> str | None:
         """Why so much more does not fit. A borrower that gives a GPU back may use what is kept for that."""
         table = self._table
-        whole, saved = table.policy.suspend.ram, used(table) + self._taken
-        left = whole - saved
-        if not is_borrower:
-            left -= _kept_for_borrowers(table, left)
+        whole, saved = table.policy.suspend.ram, self._saved
+        left = whole - saved if is_borrower else whole - saved - self._kept
         if memory > left:
             free = f"{format_size(max(0, left))} is left of the {format_size(whole)}"
             return f"that needs {format_size(memory)} of RAM, and {free} for suspended jobs"
-        promised = sum(job.spec.demand.ram or 0 for job in table.state.leased.values())
-        if promised and promised + saved + memory > table.policy.capacity.get("--ram", 0):
+        if self._promised and self._promised + saved + memory > table.policy.capacity.get("--ram", 0):
             return f"that needs {format_size(memory)} of RAM, which jobs have been promised by --ram"
         return None
 

@@ -12,7 +12,7 @@ from gpud.core.gpus import bystanders
 from gpud.core.gpus.status import MPS_SERVER, computing, describe
 from gpud.core.jobs.validation import why_never_suspended
 from gpud.core.state import lifecycle
-from gpud.core.state.model import GpuProcess, Job, Now, Spec
+from gpud.core.state.model import Job, Now, Spec
 from gpud.core.state.policy import Policy
 from gpud.core.state.table import Table
 
@@ -76,15 +76,8 @@ def of_machine(table: Table) -> Obstacle | None:
     return obstacles[0] if obstacles and all(obstacles) else of_site(table)
 
 
-def cuda_processes(table: Table, job: Job) -> list[GpuProcess]:
-    """The job's, on any GPU."""
-    return [
-        process for uuid in table.samples for process in table.processes_on(uuid) if table.job_of(process, uuid) is job
-    ]
-
-
 def _of_processes(table: Table, job: Job, uuid: str) -> Obstacle | None:
-    own = cuda_processes(table, job)
+    own = table.gpu_processes.get(job.id, [])
     if others := [process for process in computing(table, uuid) if process not in own]:
         return Obstacle(f"its GPU is also used by {describe(others)}, which is not in the job")
     if not own:
@@ -132,7 +125,7 @@ def to_gpud(table: Table, job: Job, now: Now) -> Obstacle | None:
 
 def memory_of(table: Table, job: Job) -> int:
     """The GPU memory that a save of the job would put in RAM."""
-    return sum(process.memory or 0 for process in cuda_processes(table, job))
+    return sum(process.memory or 0 for process in table.gpu_processes.get(job.id, []))
 
 
 def could_be_again(table: Table, job: Job) -> bool:

@@ -21,7 +21,6 @@ from gpud.core.state import lifecycle
 from gpud.core.state.model import Job, LeasedGpu, Now, Process, SuspendCause, SuspendFailure, Suspension
 from gpud.core.state.records import Record, Resuming, Stalled, Suspended, Suspending, Unsuspended, Wanted
 from gpud.core.state.table import Table
-from gpud.core.suspension import eligibility
 
 MARGIN = 256 * MIB  # of free GPU memory, beyond what the process had
 MOST_SAVES = 3  # calls, after which a save is undone
@@ -52,7 +51,7 @@ def begin(
     by_admin: bool = False,
 ) -> Suspending:
     """`eligibility.of_job` has found no obstacle."""
-    (process,), (gpu,) = eligibility.cuda_processes(table, job), job.gpus
+    (process,), (gpu,) = table.gpu_processes[job.id], job.gpus
     memory = process.memory or 0
     # A job that has filled its GPU had no margin before either.
     room = memory + min(MARGIN, max(0, _free_memory(table, gpu.uuid)) // 2)

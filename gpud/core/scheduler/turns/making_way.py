@@ -68,7 +68,7 @@ def review(table: Table, plan: Plan, now: Now) -> list[Record]:
         for id, cause in causes.items():
             job = table.state.jobs[id]
             is_fair = cause == "idle" or _has_had_less(waiter, job, held)
-            if is_fair and loans.may_suspend_for(table, job, waiter, cause, budget, now):
+            if is_fair and loans.may_lend(table, job, waiter, cause, budget):
                 ranks[id] = _rank(table, job, cause, now)
         if leaving := _needed_for(table, plan, waiter, ranks, budget):
             return [_suspend(table, job, causes[job.id], waiter, now) for job in leaving]
@@ -97,10 +97,11 @@ def _rank(table: Table, job: Job, cause: SuspendCause, now: Now) -> float:
 
 
 def _needed_for(table: Table, plan: Plan, waiter: Job, ranks: dict[int, float], budget: Budget) -> list[Job]:
+    barred = plan.reservations.barred_gpus(waiter)
+    ranks = {id: rank for id, rank in ranks.items() if barred.isdisjoint(plan.capacity.jobs[id][1])}
     if not ranks:
         return []
     ranks |= {job.id: -math.inf for job in table.state.leased.values() if table.is_leaving(job)}
-    barred = plan.reservations.barred_gpus(waiter)
     leaving = openings.fewest_to_leave(plan.capacity, waiter.spec.demand, ranks, barred) or []
     leaving = [job for job in leaving if not table.is_leaving(job)]
     memory = sum(eligibility.memory_of(table, job) for job in leaving)
