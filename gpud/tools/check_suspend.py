@@ -24,6 +24,8 @@ def findings(path: Path) -> Iterator[Finding]:
         for gpu in listing["gpus"]:
             if gpu["slice"] is None:
                 yield check.try_gpu(gpu)
+            if gpu in check.failed:
+                check.record(passed=[], failed=[gpu])  # at once, in case the check is interrupted
         check.record(check.passed, check.failed)
     except Refusal as refusal:
         yield Finding("FAULT", "suspend", refusal.message, refusal.hint)
@@ -79,7 +81,6 @@ class _Check:
             return Finding("FAULT", topic, f"could not be tried: {refusal.message}", refusal.hint)
         except check_cycle.Failed as failure:
             self.failed.append(gpu)
-            self.record(passed=[], failed=[gpu])  # at once, in case the check is interrupted
             return Finding("FAULT", topic, str(failure), _FAILED_HINT)
         self.passed.append(gpu)
         return Finding("ok", topic, f"suspended in {out:.1f}s and resumed in {back:.1f}s, with its memory intact")
