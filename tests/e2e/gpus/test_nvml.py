@@ -40,6 +40,7 @@ def test_gpus_are_read_and_granted(gpud, make_driver):
         "jobs": [],
         "users": [],
         "processes": [],
+        "suspended": [],
     }
     assert gpud.ok("run", "--type", "t4", "printenv", "GPUD_GPUS", "GPUD_GPU_UUIDS").split() == ["1", driver.uuid(1)]
     assert "simulated" not in gpud.ok("ls")
