@@ -1,7 +1,7 @@
 """`limits`: the rules that apply to a user, and their standing in fair share."""
 
-from gpuctl.protocol.replies import Limits, SiteRules
-from gpuctl.protocol.units import count, format_time
+from gpuctl.protocol.replies import Limits, SiteRules, SuspendRules
+from gpuctl.protocol.units import count, format_size, format_time
 from gpuctl.views.text import table
 
 
@@ -63,9 +63,26 @@ def _site(site: SiteRules) -> list[list[str]]:
     return rows
 
 
+def _suspending(rules: SuspendRules | None) -> list[list[str]]:
+    if not rules:
+        return []
+    if rules["jobs"] == "none":
+        return [["suspending", "is turned off"]]
+    which = "any job that it can" if rules["jobs"] == "all" else "jobs with --suspendable"
+    rows = [["suspending", f"gpud may suspend {which}"]]
+    if rules["problem"]:
+        rows.append(["", f"but not now: {rules['problem']}"])
+    return [
+        *rows,
+        ["time slices", f"a job runs for at least {format_time(rules['slice'])} before it makes way"],
+        ["", f"a job that has made way has its turn again after {format_time(rules['max_wait'])}"],
+        ["saved state", f"may take {format_size(rules['ram'])} of RAM, and takes {format_size(rules['ram_used'])} now"],
+    ]
+
+
 def render(limits: Limits) -> str:
     rows = [["LIMIT", "VALUE", "SET FOR", "MEANING"]]
     for name, limit in limits["limits"].items():
         rows.append([name, _value(name, limit["value"]), limit["source"] or "-", _meaning(name, limits)])
-    tables = (_standing(limits), rows, _site(limits["site"]))
+    tables = (_standing(limits), rows, _site(limits["site"]) + _suspending(limits.get("suspend")))
     return "\n\n".join("\n".join(table(each, None)) for each in tables) + "\n"
