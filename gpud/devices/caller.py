@@ -52,16 +52,26 @@ class Caller:
         try:
             with suppress(BrokenPipeError):  # it may have said why it left
                 self._socket.send(json.dumps(request).encode() + b"\n")
-            line = await asyncio.wait_for(asyncio.get_running_loop().sock_recv(self._socket, 1 << 12), patience)
-            answer = json.loads(line)
-        except asyncio.TimeoutError:
-            raise Unanswered(f"the driver did not answer {name} in {format_time(patience)}") from None
+            if not await self._has_answered(patience):
+                raise Unanswered(f"the driver did not answer {name} in {format_time(patience)}")
+            answer = json.loads(self._socket.recv(1 << 12))
         except (OSError, ValueError):
             raise Unanswered(f"the process that called the driver's {name} died") from None
         self._is_in_a_call = False
         if "problem" in answer:
             raise NotMade(answer["problem"])
         return answer["code"], answer["state"]
+
+    async def _has_answered(self, patience: float) -> bool:
+        """`asyncio.wait_for` would lose a cancellation that comes together with the answer."""
+        loop = asyncio.get_running_loop()
+        ready: asyncio.Future[None] = loop.create_future()
+        loop.add_reader(self._socket, lambda: ready.done() or ready.set_result(None))
+        try:
+            await asyncio.wait([ready], timeout=patience)
+        finally:
+            loop.remove_reader(self._socket)
+        return ready.done()
 
     def close(self) -> None:
         """One that is still within a call is killed."""

@@ -33,18 +33,19 @@ def _call(cuda: ctypes.CDLL, target: Process, name: str, milliseconds: int = 0) 
 
 
 def _answer(answer: dict[str, Any]) -> None:
-    with suppress(BrokenPipeError):
+    with suppress(ConnectionError):
         os.write(1, json.dumps(answer).encode() + b"\n")
 
 
 def _serve(cuda: ctypes.CDLL, target: Process) -> None:
     is_locked = False
-    for line in sys.stdin:
-        request = json.loads(line)
-        answer = _call(cuda, target, **request)
-        if answer.get("code") == 0 and request["name"] != "GetState":
-            is_locked = request["name"] in ("Lock", "Restore")
-        _answer(answer)
+    with suppress(ConnectionResetError):  # the daemon has gone, and left an answer unread
+        for line in sys.stdin:
+            request = json.loads(line)
+            answer = _call(cuda, target, **request)
+            if answer.get("code") == 0 and request["name"] != "GetState":
+                is_locked = request["name"] in ("Lock", "Restore")
+            _answer(answer)
     if is_locked:
         _call(cuda, target, "Unlock")  # the daemon has gone, and may be away for long
 

@@ -19,7 +19,7 @@ _ERRORS = {
     304: "the operating system refused it",
     _WRONG_STATE: "the process is in another state",
     600: "its work on the GPU did not stop in time",
-    801: "the process uses something that cannot be saved, such as managed memory",
+    801: "not supported, as with managed memory, or a GPU that the process cannot open",
 }
 SECONDS_PER_GIB = 5  # that a move may take; an H100 needed 0.8
 TIME_TO_DIE = 1.0  # a call fails a moment before the death of its process shows
