@@ -49,7 +49,7 @@ class Loop(asyncio.AbstractEventLoop):
         self._agenda, self._rng = agenda, rng
         self._tasks = {}
         self._on_error = None
-        self._dead = False
+        self.dead = False
         self.signals, self.readers = {}, {}
 
     def time(self):
@@ -72,7 +72,7 @@ class Loop(asyncio.AbstractEventLoop):
         return self.call_later(when - self.time(), callback, *arguments, context=context)
 
     def _run(self, handle):
-        if not (self._dead or handle.cancelled()):
+        if not (self.dead or handle.cancelled()):
             asyncio._set_running_loop(self)
             try:
                 handle._run()
@@ -131,11 +131,11 @@ class Loop(asyncio.AbstractEventLoop):
 
     def call_exception_handler(self, context):
         # A report from a finalizer comes when the garbage collector likes, which no seed decides.
-        if not self._dead and "handle" in context:
+        if not self.dead and "handle" in context:
             self._on_error(self, context)
 
     def die(self):
         """Unwinds the coroutines now, rather than whenever they are collected."""
-        self._dead = True
+        self.dead = True
         for task in self._tasks:
             task.get_coro().close()

@@ -76,7 +76,7 @@ def pile_on(world):
         world.agenda.after(0.2 * (turn + rng.random()), strike, blow)
 
 
-def _spell(world, kind, subject, name, seconds):
+def spell(world, kind, subject, name, seconds):
     world.trace.event(kind)
     setattr(subject, name, True)
     world.agenda.after(world.rng.uniform(0, seconds), setattr, subject, name, False)
@@ -84,24 +84,24 @@ def _spell(world, kind, subject, name, seconds):
 
 def full_disk(world):
     if world.disk.find(world.state):
-        _spell(world, "disk is full", world.disk, "full", 6)
+        spell(world, "disk is full", world.disk, "full", 6)
 
 
 def failing_disk(world):
     if world.host.daemon:
-        _spell(world, "disk is failing", world.disk, "failing", 4)
+        spell(world, "disk is failing", world.disk, "failing", 4)
 
 
 def folder_is_away(world):
-    _spell(world, "folder is away", world.launches, "folder_is_away", 14)
+    spell(world, "folder is away", world.launches, "folder_is_away", 14)
 
 
 def mount_hangs(world):
-    _spell(world, "mount hangs", world.launches, "mount_hangs", 14)
+    spell(world, "mount hangs", world.launches, "mount_hangs", 14)
 
 
 def module_is_missing(world):
-    _spell(world, "module is missing", world.launches, "module_is_missing", 3)
+    spell(world, "module is missing", world.launches, "module_is_missing", 3)
 
 
 def _step(world, sizes):
@@ -119,11 +119,11 @@ def clock_slips(world):
 
 
 def lose_gpu(world):
-    _spell(world, "GPU is lost", world.rng.choice(world.gpus.cards), "lost", 6)
+    spell(world, "GPU is lost", world.rng.choice(world.gpus.cards), "lost", 6)
 
 
 def hang_driver(world):
-    _spell(world, "driver hangs", world.gpus, "hangs", 4)
+    spell(world, "driver hangs", world.gpus, "hangs", 4)
 
 
 def xid(world):

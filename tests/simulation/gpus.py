@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from gpuctl.protocol.units import GIB
 from gpud.core.state.model import Gpu, GpuProcess, Reading, Sample
 from gpud.host.process import procfs
+from tests.simulation.kernel import FOOTPRINT
 
-FOOTPRINT = 2 * GIB
+DRIVER = "580.178.04"
 
 
 @dataclass
@@ -20,6 +21,14 @@ class Card:
     had_residue: bool = False
     xids: list = field(default_factory=list)
     lost: bool = False
+
+    @property
+    def used_memory(self):
+        return sum(proc.gpu_memory for proc in self.procs) + self.residue_size * bool(self.residue)
+
+    @property
+    def free_memory(self):
+        return self.gpu.memory_total - self.used_memory
 
 
 class Gpus:
@@ -72,18 +81,18 @@ class Gpus:
         if card.lost:
             return Sample(card.gpu.index, None, fault="it has fallen off the bus")
         processes = tuple(
-            GpuProcess(p.pid, FOOTPRINT, uid=p.uid, lineage=procfs.lineage(p.pid), cgroup=p.cgroup)
+            GpuProcess(p.pid, p.gpu_memory, uid=p.uid, lineage=procfs.lineage(p.pid), cgroup=p.cgroup)
             if p.alive
-            else GpuProcess(p.pid, FOOTPRINT)
+            else GpuProcess(p.pid, p.gpu_memory)
             for p in card.procs
         )
         xids, card.xids = tuple(card.xids), []
-        used = FOOTPRINT * len(processes) + card.residue_size * bool(card.residue)
-        return Sample(card.gpu.index, card.gpu, used, min(100, 20 * len(processes)), processes, xids=xids)
+        use = min(100, 20 * sum(not proc.is_idle for proc in card.procs))
+        return Sample(card.gpu.index, card.gpu, card.used_memory, use, processes, xids=xids, persistent=True)
 
     def sample(self):
         self._trace.event("reading", [card.procs for card in self.cards])
-        return Reading(tuple(map(self._sample, self.cards)))
+        return Reading(tuple(map(self._sample, self.cards)), driver=DRIVER)
 
 
 class Prober:
@@ -91,14 +100,19 @@ class Prober:
 
     def __init__(self, world):
         self._world, self._ahead = world, None
+        self._taken_at = None  # of the last reading
 
     def let_go(self):
         self._ahead = None
 
     def begin(self):
         """Take the next reading now."""
-        self._ahead = self._ahead or self._world.gpus.sample()
+        self._ahead = self._ahead or self._sample()
         return True
+
+    def _sample(self):
+        self._taken_at = self._world.agenda.now
+        return self._world.gpus.sample()
 
     async def read(self, timeout):
         with self._world.witness.delays.waiting():
@@ -110,6 +124,8 @@ class Prober:
             await asyncio.sleep(timeout)
             world.trace.event("reading times out")
             return Reading(problem="the NVIDIA driver hangs")
-        reading = ahead or world.gpus.sample()
+        reading = ahead or self._sample()
+        taken_at = self._taken_at
         await asyncio.sleep(world.rng.uniform(0, 4 if world.rng.random() < world.theme.slow_readings else 0.02))
+        world.witness.suspensions.reading_arrives(taken_at, reading)
         return reading

@@ -69,6 +69,8 @@ class Host:
         if self.listener:
             self.listener.hang_up()
         self.loop.die()
+        for caller in world.callers.values():
+            caller.hang_up()
         self.loop = self.daemon = self.listener = None
         world.kernel.pidfds.clear()
         world.disk.daemon_died()
@@ -114,6 +116,7 @@ class Host:
         for deputy in world.deputies.values():
             deputy.order.may_not_run |= deputy.asked  # its start may be on disk, with --no-restart
         world.deputies.clear()
+        world.callers.clear()
         world.gpus.reset()
         world.witness.halted()
 

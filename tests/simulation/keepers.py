@@ -14,6 +14,12 @@ def sleep(world, seconds):
         yield left
 
 
+def _may_open_gpus(world, proc):
+    """With no fence, whoever suspends a job by hand is warned to keep its other processes off the GPU, and does."""
+    group = world.cgroups.named(proc.cgroup)
+    return not (group.is_shut if group else proc.tenure.is_away)
+
+
 def compute(world, proc, *, forks=True):
     """A command, or one of its children. It may open its GPUs late, outlive its parent, and ignore SIGTERM."""
     rng, tenure = world.rng, proc.tenure
@@ -21,7 +27,10 @@ def compute(world, proc, *, forks=True):
     proc.saves = proc.role == "command" and rng.random() < 0.5
     yield from sleep(world, rng.choice((0, 0, 0.3, 2)) * rng.random())
     if tenure.lasts and not tenure.order.idles:
-        world.gpus.enter(proc, sorted(tenure.gpus))
+        if not _may_open_gpus(world, proc):
+            world.trace.event("GPU is denied", proc)
+            return 1
+        world.gpus.enter(proc, [tenure.home] if tenure.is_away else sorted(tenure.gpus))
     if forks and tenure.is_contained and rng.random() < 0.3:
         tenure.procs.append(child := world.kernel.spawn("worker", proc.uid, proc))
         world.kernel.run(child, compute(world, child, forks=False))
@@ -36,7 +45,8 @@ def compute(world, proc, *, forks=True):
 def open_gate(world, order, key, id, grant, command, minders):
     command.key = key
     command.tenure = world.witness.granted(order, key, id, grant, [command], (command, *minders))
-    world.kernel.run(command, compute(world, command))
+    program = order.program or compute
+    world.kernel.run(command, program(world, command))
 
 
 def keep(world, keeper, link, command, id, key, front=None, on_failure=lambda: None):

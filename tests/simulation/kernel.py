@@ -4,10 +4,12 @@ import itertools
 import math
 import signal
 
+from gpuctl.protocol.units import GIB
 from gpud.core.state.model import Now, Process
 from gpud.host.process.procfs import Stat
 
 FIRST_PID = 1 << 23  # above any real one, so that a signal which got past the fakes would reach nobody
+FOOTPRINT = 2 * GIB  # of most processes, on each of their GPUs
 PIDS = 400  # few, so that they are used again
 
 
@@ -22,6 +24,8 @@ class Proc:
         self.lingers = 0.0  # after a SIGTERM
         self.saves = False  # then it exits with 0, as a trainer does that has saved a checkpoint
         self.had_sigkill = False
+        self.gpu_memory, self.saved_memory = FOOTPRINT, 0
+        self.is_idle = False  # it has its GPU open, and computes nothing
         self.program, self.turn = None, 0
 
     @property
@@ -36,6 +40,8 @@ class Kernel:
     def __init__(self, agenda, rng, trace):
         self._agenda, self._rng, self._trace = agenda, rng, trace
         self.procs, self.pidfds, self.cgroups = {}, {}, set()
+        self.frozen = set()  # the names of cgroups
+        self._held_signals = []  # the frozen processes whose handlers have yet to get a SIGTERM
         self._numbers = itertools.count(1 << 25)
         self.boots, self.clock_error = 0, 0.0
         self.on_death, self.on_signal = [], []
@@ -49,6 +55,7 @@ class Kernel:
             proc.status = -signal.SIGKILL
         self.procs.clear()
         self.cgroups.clear()
+        self.frozen.clear()
 
     def spawn(self, role, uid, parent=None):
         while (pid := FIRST_PID + self._rng.randrange(max(PIDS, 2 * len(self.procs)))) in self.procs:
@@ -67,7 +74,7 @@ class Kernel:
         self._agenda.after(self._rng.uniform(0, 1 if slow else 0.003), self._resume, proc, proc.turn)
 
     def _resume(self, proc, turn):
-        if not (proc.alive and proc.program and turn == proc.turn):
+        if not (proc.alive and proc.program and turn == proc.turn) or proc.cgroup in self.frozen:
             return
         proc.turn += 1
         try:
@@ -103,8 +110,30 @@ class Kernel:
             proc.had_sigkill |= number == signal.SIGKILL
             for listener in self.on_signal:
                 listener(proc)
-            delay = proc.lingers if number == signal.SIGTERM else self._rng.choice((0, 0, 0, 2))
-            self._agenda.after(delay, self.end, proc, 0 if proc.saves and number == signal.SIGTERM else -number)
+            if number == signal.SIGKILL:
+                self._agenda.after(self._rng.choice((0, 0, 0, 2)), self.end, proc)
+            elif proc.cgroup in self.frozen and (proc.lingers or proc.saves):
+                self._held_signals.append(proc)
+            else:
+                self._terminate(proc)
+
+    def _terminate(self, proc):
+        self._agenda.after(proc.lingers, self.end, proc, 0 if proc.saves else -signal.SIGTERM)
+
+    def freeze(self, cgroup):
+        self._trace.event("freeze", cgroup)
+        self.frozen.add(cgroup)
+
+    def thaw(self, cgroup):
+        if cgroup not in self.frozen:
+            return
+        self._trace.event("thaw", cgroup)
+        self.frozen.remove(cgroup)
+        for proc in self.members(cgroup):
+            self.wake(proc)
+            if proc in self._held_signals:
+                self._held_signals.remove(proc)
+                self._terminate(proc)
 
     def members(self, cgroup):
         return [proc for proc in self.procs.values() if proc.cgroup == cgroup]
@@ -135,8 +164,9 @@ class Kernel:
         if (proc := self.procs.get(pid)) is None:
             return None
         caught = "4000" if proc.lingers or proc.saves else "0"  # SIGTERM
+        ram = 1024 + (proc.saved_memory >> 10)
         return {
-            "status": f"\nUid: {proc.uid} {proc.uid} {proc.uid}\nVmRSS: 1024 kB\nSigCgt: {caught}\n",
+            "status": f"\nUid: {proc.uid} {proc.uid} {proc.uid}\nVmRSS: {ram} kB\nRssAnon: {ram} kB\nSigCgt: {caught}\n",
             "wchan": "0",
             "cgroup": f"0::{proc.cgroup}\n",
             "environ": f"GPUD_JOB_KEY={proc.key}\0",

@@ -17,16 +17,17 @@ from gpuctl.protocol import syscalls
 from gpud.core.forecast import making
 from gpud.host import threads
 from gpud.host.accounts import Account
-from gpud.host.isolation import containment, oom
+from gpud.host.isolation import containment, devfilter, oom, suspended
 from gpud.host.isolation.lock import Lock
 from gpud.host.process import identity, pidfd, procfs, tree
 from gpud.host.process.cgroup import Cgroup
 from gpud.host.spawn import as_user
 from gpud.server import daemon
 from gpud.server.transport import peer
-from gpud.server.workers import enforcer, notifier
+from gpud.server.workers import enforcer, notifier, suspender
 from gpud.store import frames, store
 from tests.simulation import gpus, keepers
+from tests.simulation.suspending.callers import Caller
 
 SNAPSHOT_AFTER = 4000
 FORECASTS_MADE = 0.05  # of those that are asked for. All of them would cost more than the rest of a run
@@ -71,17 +72,19 @@ class Accounts:
 class Containment:
     base = Cgroup("/jobs")
 
-    def __init__(self, kernel):
-        self._kernel = kernel
+    def __init__(self, world):
+        self._kernel, self._cgroups = world.kernel, world.cgroups
 
     def place(self, name, process, minors, needs=None, owner=None):
         group = self.base / name
         while self._kernel.members(group.name):
             group = Cgroup(group.name + "+")
         self._kernel.cgroups.add(group.name)
+        ram_limit = (needs or {}).get("--ram")
+        self._cgroups.make(group, ram_limit)
         if process:
             group.add(process)
-        return containment.Placement(group)
+        return containment.Placement(group, enforced=("--ram",) if ram_limit else ())
 
     def remove_empty(self, keep=()):
         self._kernel.cgroups &= {proc.cgroup for proc in self._kernel.procs.values()} | set(keep)
@@ -127,7 +130,9 @@ def _processes(patch, world):
     patch.setattr(daemon, "Prober", lambda _: gpus.Prober(world))
 
 
-def _cgroups(patch, kernel):
+def _cgroups(patch, world):
+    kernel = world.kernel
+
     def add(group, process):
         if not pidfd.alive(process):
             raise ProcessLookupError(errno.ESRCH, "No such process")
@@ -145,10 +150,19 @@ def _cgroups(patch, kernel):
     patch.setattr(Cgroup, "members", lambda group: {proc.identity for proc in kernel.members(group.name)})
     patch.setattr(containment, "obstacle", lambda: None)
     patch.setattr(enforcer.Enforcer, "expect_start", lambda _: None)
-    patch.setattr(enforcer, "containment_for", lambda _: Containment(kernel))
+    patch.setattr(enforcer, "containment_for", lambda _: Containment(world))
     patch.setattr(enforcer, "_is_system_service", lambda _: False)
     patch.setattr(oom, "cause", lambda _: None)
     patch.setattr(Lock, "lift", lambda _: False)
+
+
+def _suspending(patch, world):
+    patch.setattr(suspender, "Caller", partial(Caller, world))
+    patch.setattr(Cgroup, "freeze", lambda group: world.kernel.freeze(group.name))
+    patch.setattr(Cgroup, "thaw", lambda group: world.kernel.thaw(group.name))
+    patch.setattr(suspended, "devfilter", Instead(devfilter, world.cgroups, "only is_attached attach detach"))
+    for name in ("lack_of_ram", "raise_ram_limit", "lower_ram_limit"):
+        patch.setattr(suspended, name, getattr(world.cgroups, name))
 
 
 def _forecasts(patch, world, part):
@@ -178,7 +192,8 @@ def standing_in(world, forecasts_made=FORECASTS_MADE):
     with pytest.MonkeyPatch.context() as patch:
         _disk(patch, world)
         _processes(patch, world)
-        _cgroups(patch, world.kernel)
+        _cgroups(patch, world)
+        _suspending(patch, world)
         _forecasts(patch, world, forecasts_made)
         patch.setattr(logging.getLogger("gpud"), "handlers", [_Log(world.witness)])
         patch.setattr(logging.getLogger("gpud"), "propagate", False)

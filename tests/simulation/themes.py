@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 
 from tests.simulation import faults
 from tests.simulation.bookings import errands
+from tests.simulation.suspending import errands as suspending
+from tests.simulation.suspending import faults as suspending_faults
 from tests.simulation.users import Errand
 
 
@@ -16,6 +18,8 @@ class Theme:
     slow_readings: float = 0.08
     between_changes: float = 1.5  # the mean time
     has_calendar: bool = False  # then jobs may have a --begin, and the machine a lane for short ones
+    suspends: bool = False  # then most jobs are for one GPU, and agree to be suspended
+    gpus: tuple = (2, 3, 4, 4)  # the machine has one of these numbers
 
 
 _EVERYTHING = Theme(
@@ -58,6 +62,15 @@ _BOOKINGS = Theme(
     between_changes=0.8,
     has_calendar=True,
 )
+_SUSPENDING_CHANGES = {suspending.suspend: 4, suspending.resume: 1.5, suspending.prove: 0.5, suspending.disprove: 0.2}
+_SUSPENDING_FAULTS = {
+    suspending_faults.strike_within_a_move: 12,
+    suspending_faults.strike_while_suspended: 6,
+    suspending_faults.calls_fail: 4,
+    suspending_faults.calls_hang: 2,
+    suspending_faults.ram_is_short: 2,
+    suspending_faults.filters_fail: 1,
+}
 THEMES = {
     "everything": _EVERYTHING,
     "disk": replace(
@@ -87,5 +100,23 @@ THEMES = {
         | {faults.clock_step: 3, faults.clock_slips: 4, faults.power_cut: 2, faults.reboot: 2},
         lulls=(1.5, 3, 6),
         slow_readings=0.04,
+    ),
+    "suspending": Theme(
+        _EVERYTHING.work | {Errand.request: 1, Errand.adopt: 0.5},
+        _SUSPENDING_CHANGES | {Errand.cancel: 0.5, Errand.update: 1.5, Errand.join: 0.5, Errand.drain: 0.2},
+        _SUSPENDING_FAULTS | {faults.crash: 2, faults.kill: 2},
+        lulls=(3, 6),
+        slow_readings=0,
+        suspends=True,
+        gpus=(2, 2, 3),
+    ),
+    "suspending in a storm": Theme(
+        _EVERYTHING.work | {Errand.request: 1, Errand.adopt: 0.5},
+        _SUSPENDING_CHANGES | _EVERYTHING.changes | {errands.reserve: 4, errands.plan_maintenance: 0.5, errands.look: 2},
+        _SUSPENDING_FAULTS | _EVERYTHING.faults | {faults.power_cut: 0.5, faults.reboot: 0.5},
+        slow_readings=0.03,
+        between_changes=1,
+        has_calendar=True,
+        suspends=True,
     ),
 }

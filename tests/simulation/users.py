@@ -6,6 +6,7 @@ from gpuctl.protocol.units import GIB
 from gpuctl.protocol.wire import Refusal
 from tests.simulation.keepers import at_gate, compute, keep, open_gate, sleep
 from tests.simulation.sockets import Away, Link
+from tests.simulation.suspending import programs
 from tests.simulation.witness import Order
 
 USERS, ADMIN = (1001, 1002, 1003), 0
@@ -25,7 +26,10 @@ class Errand:
         return self.rng.random() < chance
 
     def new_order(self, kind, demand=None):
-        if demand is None:
+        program = None
+        if demand is None and self.world.theme.suspends and kind != "request" and self.maybe(0.75):
+            demand, program = programs.choose_demand(self.rng)
+        elif demand is None:
             demand = {"gpus": self.rng.choice((0, 1, 1, 1, 1, 1, 2, len(self.world.gpus.cards)))}
             for chance, more in (
                 (0.2, {"share": True}),
@@ -39,7 +43,9 @@ class Errand:
         key = f"key{len(self.witness.orders)}"
         limits = {demand.get("time", math.inf)}
         order = self.witness.orders[key] = Order(key, self.proc.uid, kind, demand, limits, self.world.agenda.now)
-        order.idles = self.maybe(0.15)
+        order.program = program
+        order.idles = program is None and self.maybe(0.15)
+        order.pauses = program is programs.notebook or "idle" in demand
         return order
 
     def _recent(self, kind=None, among=8):

@@ -1,7 +1,7 @@
 """Holds the daemon to its promises. It knows what clients asked and were told, and what really runs where.
 
 Nothing here is learnt from the daemon's state, which is looked at only to be compared. The promises about bookings
-are in bookings/.
+are in bookings/, and those about suspending in suspending/.
 """
 
 import math
@@ -13,6 +13,7 @@ from gpuctl.protocol.wire import Refusal
 from tests.simulation.bookings.access import Access
 from tests.simulation.bookings.calendar import Calendar
 from tests.simulation.bookings.delays import Delays
+from tests.simulation.suspending.promises import Suspensions
 
 LIMITED, MOST_GPUS = 1001, 2  # a user, and their gpus_per_user
 _BEFORE_ID = re.compile(r"(\bjob |\btask | #|`gpuctl (show|cancel|update) )(?=\d)")
@@ -48,6 +49,8 @@ class Order:
     updating: bool = False
     taken_away: bool = False  # by an admin's force, from a script
     idles: bool = False  # its commands never use their GPUs
+    pauses: bool = False  # they may leave their GPUs unused for longer than an idle limit
+    program: object = None  # of its commands, if not the usual one
     end_forgotten: bool = False
     notify: tuple = ()
     succeeded: set = field(default_factory=set)  # the keys of the commands that exited with 0
@@ -57,12 +60,16 @@ class Order:
         return min(self.limits) < math.inf
 
     @property
+    def may_be_reclaimed(self):
+        return self.idles or self.pauses
+
+    @property
     def only_needs_gpus(self):
         return self.is_plain and not (self.launched or self.called_off or self.updating or self.held)
 
     @property
     def may_be_cut_short(self):
-        return bool(self.called_off or self.timed or self.idles or self.demand.get("preemptible"))
+        return bool(self.called_off or self.timed or self.may_be_reclaimed or self.demand.get("preemptible"))
 
 
 @dataclass(eq=False)
@@ -79,6 +86,10 @@ class Tenure:
     signalled: bool = False  # its command was, while it lived
     succeeded: bool = False  # its command ran to its end, and exited with 0
     in_doubt: bool = False  # no daemon can know that it was not cut short
+    home: int | None = None  # its GPU, if it got exactly one
+    is_away: bool = False  # it is suspended, and `gpus` is empty
+    is_hindered: bool = False  # the driver or a caller has failed it
+    state_is_lost: bool = False  # by a restore that failed
 
     @property
     def is_contained(self):
@@ -117,6 +128,7 @@ class Witness:
         self._asked_at = {}  # by job id, until the request to start it is answered
         self.delays, self.calendar = Delays(world), Calendar(world)
         self.access = Access(world, self.calendar, self.delays)
+        self.suspensions = Suspensions(world)
 
     def require(self, holds, promise, text):
         """It does not raise: the daemon may be the caller, and would catch that."""
@@ -190,11 +202,13 @@ class Witness:
         """Between its decision to end a job and the signal, the next daemon cannot tell whether that was sent."""
         self._world.trace.reached["daemon dies within a booking"] += bool(self.calendar.shown)
         unwritten = {getattr(record, "job", None) for record in daemon.ledger._unwritten}
+        self.suspensions.daemon_dies(daemon, unwritten)
         for tenure in self._begun:
             order = tenure.order
             tenure.in_doubt |= tenure.job in daemon.table.unsignalled | unwritten and order.may_be_cut_short
             # Jobs are ended even on a full disk. One that then exits with 0 passes for done, if that is forgotten.
-            order.end_forgotten |= tenure.job in unwritten and (order.called_off or order.timed or order.idles)
+            has_cause = order.called_off or order.timed or order.may_be_reclaimed or tenure.state_is_lost
+            order.end_forgotten |= tenure.job in unwritten and has_cause
 
     def notified(self, job, occasion):
         self._notified.add((job["id"], occasion))
@@ -226,6 +240,8 @@ class Witness:
     def granted(self, order, key, id, grant, procs, minders=()):
         asked_at = self._asked_at.pop(id, order.made_at)
         tenure = Tenure(order, id, grant.get("attempt", 1), set(grant["gpus"]), procs, asked_at, minders)
+        if len(tenure.gpus) == 1:
+            (tenure.home,) = tenure.gpus
         self.exists(id, key)
         self.told(
             id,
@@ -252,17 +268,24 @@ class Witness:
             self._check_limit(tenure)
             self._check_begin(tenure)
             self.access.check_start(tenure)
+            self.suspensions.lending.check_start(tenure)
         reached = self._world.trace.reached
         reached["later attempt"] += tenure.attempt > 1
         reached["dependant runs"] += bool(order.after)
         reached["task runs"] += key != order.key
         return tenure
 
+    def check_return(self, tenure):
+        """A suspended job has its GPU again."""
+        self._check_owners()
+        self._check_free(tenure)
+        self._check_limit(tenure)
+
     def _check_free(self, tenure):
         for index in sorted(tenure.gpus):
             card = self._world.gpus.cards[index]
             for proc in card.procs + card.residue:
-                if last := proc.tenure:
+                if (last := proc.tenure) and last is not tenure:
                     text = f"{tenure} got GPU {index}, which {proc} of {last} has not left"
                     self.require(last.shares and tenure.shares, "free means free", text)
                     self._world.trace.reached["GPU is shared"] += 1
@@ -291,16 +314,21 @@ class Witness:
         """Whatever befalls the daemon, it ends a process only for a reason that the process's owner would know."""
         if (tenure := proc.tenure) and tenure.is_contained:
             order = tenure.order
-            time_is_up = self._world.agenda.now >= tenure.asked_at + min(order.limits)
-            due = order.called_off or time_is_up or not all(minder.alive for minder in tenure.minders)
+            overdue = self._world.agenda.now - (tenure.asked_at + min(order.limits))
+            is_over = order.called_off or tenure.state_is_lost or not all(minder.alive for minder in tenure.minders)
+            due = is_over or overdue >= 0
             tenure.signalled |= proc.role == "command"
-            self._world.trace.reached["reclaimed" if order.idles else "preempted"] += not due
-            agreed = order.idles or order.demand.get("preemptible")
+            self._world.trace.reached["reclaimed" if order.may_be_reclaimed else "preempted"] += not due
+            agreed = order.may_be_reclaimed or order.demand.get("preemptible")
             self.require(due or agreed, "kept", f"{proc} of {tenure} is ended for no reason")
+            if overdue >= 0 and not (is_over or agreed):
+                away = self.suspensions.seconds_away(tenure)
+                self._world.trace.reached["time is up after a suspension"] += away > 0
+                self.require(overdue >= away, "time stops", f"{tenure} is ended, though it was away for {away:.2f}s")
             if not due:
                 self.access.on_signal(tenure)
         else:
-            self.require(proc.role in ("command", "guest"), "kept", f"{proc} is in no job of gpud's, and is signalled")
+            self.require(proc.role in ("command", "guest", "caller"), "kept", f"{proc} is in no job of gpud's, and is signalled")
 
     def halted(self):
         self.tenures.clear()
@@ -316,6 +344,8 @@ class Witness:
         if daemon and self.calendar.entries:
             self.calendar.look(daemon)
             self.access.look(daemon)
+        if self._world.theme.suspends:
+            self.suspensions.look(daemon)
 
     def _check_owners(self):
         owners = {}

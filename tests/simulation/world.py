@@ -3,7 +3,7 @@
 import random
 
 from gpuctl.protocol.units import GIB
-from gpud.core.state.policy import BookingRules, Idle, Limits, ShortLane
+from gpud.core.state.policy import BookingRules, Idle, Limits, ShortLane, SuspendRules
 from gpud.settings import Settings
 from tests.simulation import seams
 from tests.simulation.bookings import errands
@@ -14,6 +14,10 @@ from tests.simulation.gpus import Gpus
 from tests.simulation.host import Host
 from tests.simulation.keepers import Launches
 from tests.simulation.kernel import Kernel
+from tests.simulation.suspending import errands as suspending
+from tests.simulation.suspending.cgroups import Cgroups
+from tests.simulation.suspending.driver import Driver
+from tests.simulation.suspending.strangers import Strangers
 from tests.simulation.themes import THEMES
 from tests.simulation.users import USERS, Errand
 from tests.simulation.witness import LIMITED, MOST_GPUS, Broken, Witness
@@ -34,11 +38,12 @@ class World:
         self.kernel = Kernel(self.agenda, rng, self.trace)
         self.disk = Disk(rng, self.trace, lambda: self.kernel.now().wall)
         self.state = self.disk.Path(ROOT, "state")
-        self.gpus = Gpus(self.agenda, rng, self.trace, rng.choice((2, 3, 4, 4)))
+        self.gpus = Gpus(self.agenda, rng, self.trace, rng.choice(self.theme.gpus))
+        self.cgroups, self.driver, self.strangers = Cgroups(self), Driver(self), Strangers(self)
         self.witness = Witness(self)
         self.launches = Launches(unlucky=rng.choice(USERS))
         self.settings = Settings(
-            cgroups=rng.random() < 0.5,
+            cgroups=rng.random() < (0.9 if self.theme.suspends else 0.5),
             grace=GRACE,
             driver_timeout=4,
             overtake=10,
@@ -48,15 +53,22 @@ class World:
             idle=Idle(warn=3, reclaim=2),
             reservations=BookingRules(HORIZON, NO_SHOW),
             short=ShortLane(gpus=int(self.theme.has_calendar and rng.random() < 0.4), time=4),
+            suspend=self._suspend_rules(),
             limits=Limits(reserve=20),
             user_limits={f"user{LIMITED}": Limits(gpus_per_user=MOST_GPUS)},
         )
         self.host = Host(self, self.settings)
-        self.deputies = {}
+        self.deputies, self.callers = {}, {}  # by process
         self.stormy = True
         self.cut_after_replies = 0
-        self.kernel.on_death += [self.gpus.on_death, self.host.on_death, self._on_death]
+        self.kernel.on_death += [self.gpus.on_death, self.driver.on_death, self.host.on_death, self._on_death]
         self.kernel.on_signal.append(self.witness.on_signal)
+
+    def _suspend_rules(self):
+        if not self.theme.suspends:
+            return SuspendRules(ram=32 * GIB)
+        jobs = self.rng.choice(("marked", "marked", "all"))
+        return SuspendRules(jobs, ram=self.rng.choice((5, 9, 14)) * GIB, slice=2, max_wait=8)
 
     def answered(self):
         self.cut_after_replies -= 1
@@ -75,6 +87,8 @@ class World:
         if deputy := self.deputies.pop(proc, None):
             deputy.order.may_not_run |= proc.status != 0 and deputy.asked
             deputy.close_stderr()
+        if caller := self.callers.pop(proc, None):
+            caller.on_death()
         # A program that was killed may be within a `with`.
         if proc.program and not proc.program.gi_running:
             proc.program.close()
@@ -105,6 +119,9 @@ class World:
             fault()(self)
 
         self.host.start()
+        if self.theme.suspends:
+            self.driver.tells_progress = self.rng.random() < 0.5
+            self.agenda.after(self.rng.choice((0, 0, 10)), lambda: self.host.on and Errand(self, suspending.prove))
         self._again_and_again(0.8, add_work)
         self._again_and_again(self.theme.between_changes, lambda: self.host.on and Errand(self, change()))
         self.agenda.after(0.01, self._again_and_again, self.rng.choice(self.theme.lulls), go_wrong)
@@ -122,6 +139,8 @@ class World:
             if order.held:
                 Errand(self, Errand.let_go, order)
         Errand(self, Errand.let_go_of_all)
+        if self.theme.suspends:
+            Errand(self, suspending.resume_what_was_suspended_by_hand)
         while self._live_jobs() or self.kernel.procs or self.host.daemon.table.state.notifications:
             if self.agenda.now > STORM_SECONDS + CALM_SECONDS:
                 raise Broken("drains", f"{self._live_jobs()} and {list(self.kernel.procs.values())} are left")
