@@ -27,6 +27,8 @@ SYSTEM_FILE = Path("/etc/gpud/gpud.toml")
 SYSTEM_STATE = Path("/var/lib/gpud")
 DEFAULT_GROUP = "gpud"
 DEFAULT_SUSPEND_RAM = 50  # percent
+# Emptying the machine for a large job stops the time slicing too, so it is done less often.
+OVERTAKE_WITH_SLICING = 5 * 86400.0
 
 
 def _part_of_ram(percent: float) -> int:
@@ -55,7 +57,7 @@ class Settings:
     smtp: tuple[str, int] | None = None
     mail_from: str | None = None
     mail_domain: str | None = None
-    overtake: float = Policy.overtake
+    overtake: float | None = None
     cpus: int | None = None
     ram: int | None = None
     share: Sharing = field(default_factory=Sharing)
@@ -71,13 +73,14 @@ class Settings:
     @property
     def policy(self) -> Policy:
         ram = self.ram or _part_of_ram(100)
+        usual_overtake = OVERTAKE_WITH_SLICING if self.suspend.jobs == "all" else Policy.overtake
         return Policy(
             self.gpus,
             self.grace,
             max(self.grace, self.max_grace),
             self.fatal_xids,
             self.restart_after_reboot,
-            self.overtake,
+            usual_overtake if self.overtake is None else self.overtake,
             self.poll,
             self.hold_after,
             self.share,

@@ -66,7 +66,12 @@ class Caller:
         """`asyncio.wait_for` would lose a cancellation that comes together with the answer."""
         loop = asyncio.get_running_loop()
         ready: asyncio.Future[None] = loop.create_future()
-        loop.add_reader(self._socket, lambda: ready.done() or ready.set_result(None))
+
+        def on_readable() -> None:
+            loop.remove_reader(self._socket)
+            ready.set_result(None)
+
+        loop.add_reader(self._socket, on_readable)
         try:
             await asyncio.wait([ready], timeout=patience)
         finally:

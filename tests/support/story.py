@@ -40,6 +40,7 @@ class Machine:
             self.samples = list(Simulated(resolve(gpus)).read().samples)
         else:
             self.samples = [Sample(n, Gpu(f"GPU-{n}", n, "H100", parse_size(memory)), 0, 0, ()) for n in range(gpus)]
+        self.driver = None
         self.clock = 0.0
         self.clock_error = 0.0  # of the wall clock
         self.journal = []
@@ -85,7 +86,11 @@ class Machine:
         if changes:
             self.samples[gpu] = replace(self.samples[gpu], **changes)
         state, before = self.table.state, dict(self.table.offers)
-        self.send(events.GpusRead(Reading(tuple(self.samples)), begun_before or state.next_event, state.next_job))
+        self.send(
+            events.GpusRead(
+                Reading(tuple(self.samples), driver=self.driver), begun_before or state.next_event, state.next_job
+            )
+        )
         return [self.job(id) for id, offer in self.table.offers.items() if offer is not before.get(id)]
 
     def takes(self, job):

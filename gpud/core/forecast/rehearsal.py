@@ -97,7 +97,7 @@ class Rehearsal:
             self.has_guessed, self._effort = True, self._effort + MOVE_EFFORT
             gpu, is_save = job.suspension.gpu, lifecycle.phase_of(job) == "suspending"
             self._take_off(job, gpu.uuid)
-            if not is_save:
+            if not is_save and job.suspension.memory:
                 self._put_on(job, job.suspension.memory)
             self._guessed_ends.pop((job.id, job.attempt), None)
             self._send(events.DriverAnswered(job, Answer("saved" if is_save else "running", touched=True)))

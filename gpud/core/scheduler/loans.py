@@ -92,10 +92,11 @@ class Loans:
     def overdue_at(self, job: Job) -> float:
         """From when a borrower that can be suspended must make way for it, in uptime."""
         suspension = suspension_of(job)
+        max_wait = self._table.policy.suspend.max_wait
         if suspension.wanted is None:
-            return math.inf
-        takes_turns = suspension.cause in ("slice", "preemption")
-        return suspension.wanted + (self._table.policy.suspend.max_wait if takes_turns else 0)
+            # An idle job may be blocked in a CUDA call, which does not show.
+            return suspension.clock_stopped + max_wait if suspension.cause == "idle" else math.inf
+        return suspension.wanted + (max_wait if suspension.cause in ("slice", "preemption") else 0)
 
     def refusing(self, job: Job, uuid: str) -> list[Job]:
         """The jobs that are suspended on this GPU, and whose wait for it would have no bound if `job` had it."""
@@ -104,9 +105,9 @@ class Loans:
             suspension = suspension_of(lender)
             if leaves_in_time(table, job, suspension.cause):
                 continue
-            is_fenced = lender.lease is not None and lender.lease.fenced
+            takes_turns = lender.lease and lender.lease.fenced and eligibility.gives_gpu_back(table, lender)
             has_room = not self._budget.lack(suspension.memory, is_borrower=True)
-            if not (is_fenced and has_room and can_be_suspended_on(table, job, uuid)):
+            if not (takes_turns and has_room and can_be_suspended_on(table, job, uuid)):
                 found.append(lender)
         return found
 

@@ -17,6 +17,9 @@ from gpud.core.state.model import Job, Now
 from gpud.core.state.table import Table
 
 LONG_WAIT = 10  # in `overtake` times
+# Where every job takes turns, a long wait is one `overtake` time for each so many jobs for one GPU that wait.
+
+WAITERS_PER_OVERTAKE = 20
 
 
 def guarded_jobs(
@@ -37,15 +40,26 @@ def protected_from(table: Table, job: Job) -> float:
 
 
 def long_ago(table: Table, now: Now) -> float:
-    return now.wall - LONG_WAIT * table.policy.overtake if table.policy.overtake else -math.inf
+    """A job that has waited since then has waited long.
+
+    With time slicing for all, jobs for one GPU start at once unless large jobs have the machine. So one large job
+    follows another as long as that holds up few of them.
+    """
+    overtake = table.policy.overtake
+    if not overtake:
+        return -math.inf
+    if table.policy.suspend.jobs != "all":
+        return now.wall - LONG_WAIT * overtake
+    small = sum(len(lane) for lane in table.state.queue.lanes() if lane[0].spec.demand.gpus == 1)
+    return now.wall - overtake * small / WAITERS_PER_OVERTAKE
 
 
-def has_waited_long(table: Table, fair_share: FairShare, job: Job, now: Now) -> bool:
+def has_waited_long(table: Table, fair_share: FairShare, job: Job, long_ago: float) -> bool:
     """Such a job for several GPUs goes first whenever it fits, unless its owner is well served.
 
     It then follows the last large job, and the machine need not be emptied once more for it.
     """
-    if job.spec.demand.gpus <= 1 or job.waits_since > long_ago(table, now):
+    if job.spec.demand.gpus <= 1 or job.waits_since > long_ago:
         return False
     return not fair_share.is_well_served(job.spec.uid)
 

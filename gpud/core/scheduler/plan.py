@@ -55,6 +55,7 @@ class Plan:
         self._fair_share = FairShare(table.state.past_use, list(table.state.leased.values()), now.wall)
         for id, offer in table.offers.items():
             self._fair_share.count_start(table.state.jobs[id], len(offer.uuids))
+        self._long_ago = overtaking.long_ago(table, now)
         self.starts: dict[int, tuple[str, ...]] = {}  # the UUIDs for each job that starts
         self.overtaken: dict[int, Job] = {}
         self.protected: Job | None = None
@@ -141,8 +142,8 @@ class Plan:
 
     def _sort_by_urgency(self, by_age: list[Job]) -> None:
         """Fair share has sorted it by priority already, and usually no job has any other urgency."""
-        long_ago = overtaking.long_ago(self._table, self.now)
-        is_any_urgent = any(job.submitted <= long_ago or job.spec.site_priority > 0 for job in by_age)
+        is_any_urgent = any(job.submitted <= self._long_ago or job.spec.site_priority > 0 for job in by_age)
+        is_any_urgent = is_any_urgent or self._table.policy.suspend.jobs == "all"
         if is_any_urgent or self._table.demoted_until or (self.protected and self.protected.spec.site_priority < 0):
             self.line.sort(key=self._urgency, reverse=True)
         elif protected := self.protected:
@@ -166,13 +167,15 @@ class Plan:
             return True, spec.site_priority, job is self.protected, (0, -arrival(job)[0])
         if spec.demand.gpus > 1 and self._has_waited_long(job):
             return True, spec.site_priority, job is self.protected, (spec.demand.gpus, -job.waits_since)
-        return True, spec.site_priority, job is self.protected, (0, 0)
+        # With time slicing for all, a job that can make way again goes before one that cannot.
+        can_wait = self._table.policy.suspend.jobs == "all" and spec.demand.gpus > 1 and spec.demand.priority <= 0
+        return True, spec.site_priority, job is self.protected, (-1 if can_wait else 0, 0)
 
     def _is_demoted(self, job: Job) -> bool:
         return job is not self.protected and launch_failures.is_demoted(self._table, job, self.now)
 
     def _has_waited_long(self, job: Job) -> bool:
-        return overtaking.has_waited_long(self._table, self._fair_share, job, self.now)
+        return overtaking.has_waited_long(self._table, self._fair_share, job, self._long_ago)
 
     def _gpus_for(self, job: Job, barred: frozenset[str]) -> tuple[str, ...] | None:
         """None if it does not fit. It gets its owner's booked GPUs before any others."""

@@ -304,9 +304,9 @@ class Suspension:
 
     cause: SuspendCause
     reason: str
-    process: Process  # the job's one CUDA process
+    process: Process  # the job's one CUDA process, unless `memory` is 0
     gpu: LeasedGpu
-    memory: int  # 0 once the process has gone
+    memory: int  # 0 if it has no CUDA process, or no longer
     room: int  # the free GPU memory without which no restore is tried
     clock_stopped: float  # its time limit does not count the time since then
     wanted: float | None = None  # since when it has been in line to go on

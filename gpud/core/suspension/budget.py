@@ -50,6 +50,6 @@ class Budget:
 
     def why_not(self, job: Job, now: Now, *, is_borrower: bool = False) -> str | None:
         """Why gpud cannot suspend a job with a lease by itself now, the RAM included."""
-        if obstacle := eligibility.to_gpud(self._table, job, now):
+        if obstacle := eligibility.to_gpud(self._table, job, now, is_borrower=is_borrower):
             return obstacle.why
         return self.lack(eligibility.memory_of(self._table, job), is_borrower=is_borrower)

@@ -76,10 +76,12 @@ def of_machine(table: Table) -> Obstacle | None:
     return obstacles[0] if obstacles and all(obstacles) else of_site(table)
 
 
-def _of_processes(table: Table, job: Job, uuid: str) -> Obstacle | None:
+def _of_processes(table: Table, job: Job, uuid: str, may_have_none: bool) -> Obstacle | None:
     own = table.gpu_processes.get(job.id, [])
     if others := [process for process in computing(table, uuid) if process not in own]:
         return Obstacle(f"its GPU is also used by {describe(others)}, which is not in the job")
+    if not own and may_have_none:
+        return None
     if not own:
         return Obstacle("it has no CUDA process on its GPU", "try again once it has begun to use the GPU")
     if len(own) > 1:
@@ -96,7 +98,7 @@ def _of_processes(table: Table, job: Job, uuid: str) -> Obstacle | None:
     return None
 
 
-def of_job(table: Table, job: Job) -> Obstacle | None:
+def of_job(table: Table, job: Job, *, may_have_no_process: bool = False) -> Obstacle | None:
     """Why a job with a lease cannot be suspended now, even at its owner's request. budget.py has the RAM."""
     if why := why_never_suspended(job.spec):
         return Obstacle(why)
@@ -105,15 +107,23 @@ def of_job(table: Table, job: Job) -> Obstacle | None:
     if job.suspension:
         return Obstacle(f"it is {job.suspension.step}", "try again when it runs")
     (gpu,) = job.gpus
-    return of_gpu(table, gpu.uuid) or _of_processes(table, job, gpu.uuid)
+    for other in table.state.suspended.values():
+        is_here = other.suspension and other.suspension.gpu.uuid == gpu.uuid
+        if is_here and lifecycle.is_running(other) and not gives_gpu_back(table, other):
+            return Obstacle(f"it has borrowed the GPU of {other.label}, which might then keep it for ever")
+    return of_gpu(table, gpu.uuid) or _of_processes(table, job, gpu.uuid, may_have_no_process)
 
 
-def to_gpud(table: Table, job: Job, now: Now) -> Obstacle | None:
-    """Why gpud cannot suspend a job with a lease by itself now."""
+def to_gpud(table: Table, job: Job, now: Now, *, is_borrower: bool = False) -> Obstacle | None:
+    """Why gpud cannot suspend a job with a lease by itself now.
+
+    A borrower that must give its GPU back needs no CUDA process: without one it is only frozen and fenced off.
+    """
     assert job.lease
     if not has_consent(table.policy, job.spec):
         return Obstacle(why_never_suspended(job.spec) or "it is not --suspendable")
-    if obstacle := of_job(table, job) or of_proof(table, job.gpus[0].uuid):
+    may_have_no_process = is_borrower and not job.spec.demand.preemptible
+    if obstacle := of_job(table, job, may_have_no_process=may_have_no_process) or of_proof(table, job.gpus[0].uuid):
         return obstacle
     if not job.lease.fenced:
         return Obstacle("it has no fence to keep it off the GPU meanwhile")
@@ -135,3 +145,8 @@ def could_be_again(table: Table, job: Job) -> bool:
     uuid = job.suspension.gpu.uuid
     is_proved = uuid in table.state.gpus and not of_proof(table, uuid)
     return is_proved and job.lease.fenced and has_consent(table.policy, job.spec)
+
+
+def gives_gpu_back(table: Table, job: Job) -> bool:
+    """Whether another job could wait for its GPU once it has gone on, and not for ever."""
+    return job.spec.demand.time is not None or job.spec.demand.preemptible or could_be_again(table, job)

@@ -21,6 +21,7 @@ from gpud.core.state import lifecycle
 from gpud.core.state.model import Job, LeasedGpu, Now, Process, SuspendCause, SuspendFailure, Suspension
 from gpud.core.state.records import Record, Resuming, Stalled, Suspended, Suspending, Unsuspended, Wanted
 from gpud.core.state.table import Table
+from gpud.core.suspension import eligibility
 
 MARGIN = 256 * MIB  # of free GPU memory, beyond what the process had
 MOST_SAVES = 3  # calls, after which a save is undone
@@ -51,14 +52,13 @@ def begin(
     by_admin: bool = False,
 ) -> Suspending:
     """`eligibility.of_job` has found no obstacle."""
-    (process,), (gpu,) = table.gpu_processes[job.id], job.gpus
-    memory = process.memory or 0
+    assert job.lease
+    (gpu,), memory = job.gpus, eligibility.memory_of(table, job)
+    process = table.gpu_processes[job.id][0].lineage[0] if memory else job.lease.holders[0]
     # A job that has filled its GPU had no margin before either.
     room = memory + min(MARGIN, max(0, _free_memory(table, gpu.uuid)) // 2)
     wanted = None if cause in ("request", "idle") else now.uptime
-    suspension = Suspension(
-        cause, reason, process.lineage[0], gpu, memory, room, now.uptime, wanted, hands_on, by_admin
-    )
+    suspension = Suspension(cause, reason, process, gpu, memory, room, now.uptime, wanted, hands_on, by_admin)
     return Suspending(now.wall, job.id, suspension)
 
 

@@ -77,6 +77,8 @@ class Suspender:
         while not self._ledger.catch_up():
             await asyncio.sleep(DISK_SECONDS)
         problem = await in_thread(partial(suspended.reopen, lease))
+        if not (problem or suspension.memory):
+            return Answer("saved" if steps.should_save(job) else "running")  # there is nothing to move
         if not (problem or pidfd.alive(suspension.process)):
             return Answer("gone")
         if suspension.step == "suspending" and not suspension.calls:

@@ -100,11 +100,12 @@ def _undo_if_still_there(table: Table, loans: Loans, uuid: str, now: Now) -> lis
 
 
 def _first_to_ask(table: Table, loans: Loans, uuid: str, now: Now) -> Job | None:
-    """The suspended job for which a borrower would make way. An idle one that has not asked waits for a free GPU."""
+    """The suspended job for which a borrower would make way. It has asked for the GPU, or is overdue."""
     gpu = table.state.gpus.get(uuid)
     if gpu is None or status_apart_from_leases(table, gpu).state in ("drained", "faulty"):
         return None
-    wanted = [job for job in loans.in_line(uuid) if suspension_of(job).wanted is not None]
+    in_line = loans.in_line(uuid)
+    wanted = [job for job in in_line if suspension_of(job).wanted is not None or now.uptime >= loans.overdue_at(job)]
     return in_order(loans, wanted, now)[0] if wanted else None
 
 
@@ -136,7 +137,8 @@ def _make_way(table: Table, loans: Loans, borrower: Job, lender: Job, budget: Bu
         )
     cause: SuspendCause = "preemption"
     if not preemptible:
-        cause = "idle" if idle_reclaim.may_be_suspended_as_idle(table, borrower, now) else "slice"
+        # One that has yet to use CUDA must be frozen, or it would find no GPU.
+        cause = "idle" if memory and idle_reclaim.may_be_suspended_as_idle(table, borrower, now) else "slice"
         reason = making_way.reason(table, borrower, cause, lender, now)
     budget.take(memory)
     return [steps.begin(table, borrower, cause, reason, now)]

@@ -58,7 +58,8 @@ def _until_when(table: Table, job: Job, borrower: Job, now: Now) -> str:
     if table.is_leaving(borrower):
         return " and is leaving it"
     until, problem = latest_end(table, borrower, now.uptime), None
-    if borrower.lease and not borrower.suspension and suspension_of(job).wanted is not None:
+    has_asked = suspension_of(job).wanted is not None
+    if borrower.lease and not borrower.suspension and has_asked:
         turn = resuming.makes_way_at(table, resuming.loans_now(table, now), borrower, job, now)
         if turn < until:
             if not borrower.spec.demand.preemptible:
@@ -68,9 +69,7 @@ def _until_when(table: Table, job: Job, borrower: Job, now: Now) -> str:
         return f" until {mentions.time(now.wall + max(0, until - now.uptime))} at the latest"
     if problem:
         return f" and cannot be suspended now: {problem}"
-    if suspension_of(job).wanted is None:
-        return f"; `gpuctl resume {job.marked_ref}` asks for it sooner"
-    return ""
+    return "" if has_asked else f"; `gpuctl resume {job.marked_ref}` asks for it back"
 
 
 def _others_first(table: Table, job: Job, now: Now) -> str:
