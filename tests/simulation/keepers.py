@@ -14,10 +14,15 @@ def sleep(world, seconds):
         yield left
 
 
-def _may_open_gpus(world, proc):
-    """With no fence, whoever suspends a job by hand is warned to keep its other processes off the GPU, and does."""
-    group = world.cgroups.named(proc.cgroup)
-    return not (group.is_shut if group else proc.tenure.is_away)
+def open_gpus(world, proc):
+    """False if it is kept off them. With no fence, whoever suspends a job by hand is warned to see to that."""
+    tenure, group = proc.tenure, world.cgroups.named(proc.cgroup)
+    is_kept_off = group.is_shut if group else tenure.is_away
+    if is_kept_off:
+        world.trace.event("GPU is denied", proc)
+        return False
+    world.gpus.enter(proc, [tenure.home] if tenure.is_away else sorted(tenure.gpus))
+    return True
 
 
 def compute(world, proc, *, forks=True):
@@ -26,11 +31,8 @@ def compute(world, proc, *, forks=True):
     proc.lingers = rng.choice((0, 0, 0, 1, 1000))
     proc.saves = proc.role == "command" and rng.random() < 0.5
     yield from sleep(world, rng.choice((0, 0, 0.3, 2)) * rng.random())
-    if tenure.lasts and not tenure.order.idles:
-        if not _may_open_gpus(world, proc):
-            world.trace.event("GPU is denied", proc)
-            return 1
-        world.gpus.enter(proc, [tenure.home] if tenure.is_away else sorted(tenure.gpus))
+    if tenure.lasts and not tenure.order.idles and not open_gpus(world, proc):
+        return 1
     if forks and tenure.is_contained and rng.random() < 0.3:
         tenure.procs.append(child := world.kernel.spawn("worker", proc.uid, proc))
         world.kernel.run(child, compute(world, child, forks=False))

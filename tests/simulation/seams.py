@@ -14,7 +14,7 @@ from functools import partial
 import pytest
 
 from gpuctl.protocol import syscalls
-from gpud.core.forecast import making
+from gpud.core.forecast import making, rehearsal
 from gpud.host import threads
 from gpud.host.accounts import Account
 from gpud.host.isolation import containment, devfilter, oom, suspended
@@ -31,6 +31,7 @@ from tests.simulation.suspending.callers import Caller
 
 SNAPSHOT_AFTER = 4000
 FORECASTS_MADE = 0.05  # of those that are asked for. All of them would cost more than the rest of a run
+EFFORT_WITH_TURNS = 6000  # for a forecast. With a `slice` of seconds, jobs take turns until it is all spent
 
 
 class Instead:
@@ -175,6 +176,8 @@ def _forecasts(patch, world, part):
         return make(*arguments)
 
     patch.setattr(making, "make", now_and_then)
+    if world.theme.suspends:
+        patch.setattr(rehearsal, "MAX_EFFORT", EFFORT_WITH_TURNS)
 
 
 class _Log(logging.Handler):

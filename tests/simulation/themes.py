@@ -19,6 +19,7 @@ class Theme:
     between_changes: float = 1.5  # the mean time
     has_calendar: bool = False  # then jobs may have a --begin, and the machine a lane for short ones
     suspends: bool = False  # then most jobs are for one GPU, and agree to be suspended
+    sweeps: float = 0.35  # of the submissions
     gpus: tuple = (2, 3, 4, 4)  # the machine has one of these numbers
 
 
@@ -108,15 +109,19 @@ THEMES = {
         lulls=(3, 6),
         slow_readings=0,
         suspends=True,
+        sweeps=0.1,
         gpus=(2, 2, 3),
     ),
     "suspending in a storm": Theme(
         _EVERYTHING.work | {Errand.request: 1, Errand.adopt: 0.5},
-        _SUSPENDING_CHANGES | _EVERYTHING.changes | {errands.reserve: 4, errands.plan_maintenance: 0.5, errands.look: 2},
+        _SUSPENDING_CHANGES
+        | _EVERYTHING.changes
+        | {errands.reserve: 4, errands.plan_maintenance: 0.5, errands.look: 2},
         _SUSPENDING_FAULTS | _EVERYTHING.faults | {faults.power_cut: 0.5, faults.reboot: 0.5},
         slow_readings=0.03,
         between_changes=1,
         has_calendar=True,
         suspends=True,
+        sweeps=0.1,
     ),
 }

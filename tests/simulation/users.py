@@ -168,7 +168,7 @@ class Errand:
             fields |= {"notify": order.notify, "channels": ["webhook"]}
         if self.world.theme.has_calendar and self.maybe(0.4):
             order.begin = batch["begin"] = self.kernel.now().wall + rng.uniform(-1, 25)
-        if self.maybe(0.35):
+        if self.maybe(self.world.theme.sweeps):
             order.tasks = rng.randint(2, 4)
             batch["sweep"] = {"spans": [{"first": 0, "last": order.tasks - 1}], "limit": rng.choice((None, None, 1))}
         if before and self.maybe(0.7):

@@ -328,7 +328,9 @@ class Witness:
             if not due:
                 self.access.on_signal(tenure)
         else:
-            self.require(proc.role in ("command", "guest", "caller"), "kept", f"{proc} is in no job of gpud's, and is signalled")
+            self.require(
+                proc.role in ("command", "guest", "caller"), "kept", f"{proc} is in no job of gpud's, and is signalled"
+            )
 
     def halted(self):
         self.tenures.clear()

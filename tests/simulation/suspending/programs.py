@@ -3,7 +3,7 @@
 import math
 
 from gpuctl.protocol.units import GIB
-from tests.simulation.keepers import compute, sleep
+from tests.simulation.keepers import compute, open_gpus, sleep
 from tests.simulation.sockets import Link
 from tests.simulation.suspending.driver import RUNNING
 
@@ -27,10 +27,12 @@ def choose_demand(rng):
 
 
 def _open_gpu(world, proc):
+    """Some load their data first. False if the GPU is denied."""
     proc.lingers = world.rng.choice((0, 0, 1, 1000))
     proc.saves = proc.role == "command" and world.rng.random() < 0.5
     proc.gpu_memory = world.rng.choice((1, 2, 2, 3)) * GIB
-    world.gpus.enter(proc, sorted(proc.tenure.gpus))
+    yield from sleep(world, world.rng.choice((0, 0, 0, 2.5)) * world.rng.random())
+    return proc.tenure.lasts and open_gpus(world, proc)
 
 
 def _work(world, proc, seconds):
@@ -50,11 +52,13 @@ def _fork(world, proc, program, **options):
 
 def _train(world, proc):
     """Now and then a second process comes to the GPU, as to evaluate a checkpoint."""
-    _open_gpu(world, proc)
-    yield from _work(world, proc, world.rng.uniform(0, 6))
+    if not (yield from _open_gpu(world, proc)):
+        return 1
+    yield from _work(world, proc, world.rng.uniform(0, 5))
     if world.rng.random() < 0.15:
         _fork(world, proc, compute, forks=False)
-    yield from _work(world, proc, world.rng.uniform(0, 10))
+    yield from _work(world, proc, world.rng.uniform(0, 5))
+    return 0
 
 
 def train(world, command):
@@ -62,26 +66,26 @@ def train(world, command):
     if not command.tenure.lasts:
         return 1
     if world.rng.random() < 0.6:
-        yield from _train(world, command)
+        status = yield from _train(world, command)
     else:
         child = _fork(world, command, _train)
         while child.alive:
             yield math.inf
-        if child.status:
-            return 1
+        status = child.status
+    if status:
+        return 1
     world.witness.exits_well(command)
     return 0
 
 
 def notebook(world, command):
     """Before a cell it may ask for its GPU. If it does not, the cell waits until gpud finds the GPU free."""
-    if not command.tenure.lasts:
+    if not (yield from _open_gpu(world, command)):
         return 1
     link, asks = Link(world, command), world.rng.random() < 0.6
-    _open_gpu(world, command)
     for _ in range(world.rng.randint(1, 2)):
         command.is_idle = True
-        yield from sleep(world, world.rng.uniform(3, 10))
+        yield from sleep(world, world.rng.uniform(2, 7))
         if asks:
             yield from link.insist("resume", job=command.tenure.job)
         command.is_idle = False

@@ -81,9 +81,19 @@ class Suspensions:
         absences = self._absences[tenure]
         absences.unsettled += self._world.agenda.now - absences.since
         absences.since, absences.callers = None, 0
+        if not self._is_held_by_driver(tenure):
+            self._settle(absences)
         self.put_off.discard(tenure)
         self.lending.begin_anew(tenure.home)
         self._world.witness.check_return(tenure)
+
+    def _settle(self, absences):
+        if absences.callers <= 1:
+            absences.settled += absences.unsettled
+        absences.unsettled = 0
+
+    def _is_held_by_driver(self, tenure):
+        return any(self._world.driver.state_of(proc) != RUNNING for proc in tenure.procs)
 
     # What follows is told by the stand-ins, as it happens.
 
@@ -93,10 +103,12 @@ class Suspensions:
                 continue
             if not group.is_shut:
                 self._returns(tenure)
-            elif not tenure.is_away:
+                continue
+            if not tenure.is_away and self._is_held_by_driver(tenure):
                 self._reached["resume is put off"] += 1
                 self.put_off.add(tenure)
-                self._leaves(tenure)
+            self._check_consent(tenure)
+            self._leaves(tenure)
 
     def restore_begins(self, context):
         self._returns(context.proc.tenure)
@@ -107,9 +119,7 @@ class Suspensions:
             self._leaves(tenure)
             self._check_ram(context)
         elif context.state == RUNNING and (absences := self._absences.get(tenure)):
-            if absences.callers <= 1:
-                absences.settled += absences.unsettled
-            absences.unsettled = 0
+            self._settle(absences)
 
     def hindered(self, proc):
         if proc and proc.tenure:
@@ -148,7 +158,9 @@ class Suspensions:
         in_doubt = unwritten | daemon.table.state.suspended.keys()
         self._known_lost = {context for context in self._known_lost if context.proc.tenure.job not in in_doubt}
         self._reached["daemon dies within a move"] += bool(self._world.callers)
-        self._reached["daemon dies while a job is suspended"] += any(each.is_away for each in self._absences if each.lasts)
+        self._reached["daemon dies while a job is suspended"] += any(
+            each.is_away for each in self._absences if each.lasts
+        )
 
     # The checks.
 
@@ -201,7 +213,7 @@ class Suspensions:
     def _what_holds(self, tenure):
         """What keeps it from simply running."""
         world, group = self._world, self._group_of(tenure)
-        if any(world.driver.state_of(proc) != RUNNING for proc in tenure.procs):
+        if self._is_held_by_driver(tenure):
             return "locked or saved"
         if group and group.name in world.kernel.frozen:
             return "frozen"
