@@ -157,7 +157,7 @@ _KEYS: dict[str, Reader] = {
 
 
 def _percent(value: object) -> int:
-    if not 0 < (number := whole(str(value).strip().rstrip("%"))) <= 100:
+    if not 0 < (number := whole(str(value).strip().rstrip("% "))) <= 100:
         raise Refusal("it must be a percentage above 0", "write one such as 50")
     return number
 

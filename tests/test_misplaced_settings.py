@@ -9,7 +9,7 @@ import pytest
 from gpuctl.protocol.wire import Refusal
 from gpud import settings
 from gpud.devices import simulated
-from gpud.tools import check
+from gpud.tools import check, settings_review
 
 PACKAGED = (Path(__file__).parents[1] / "packaging/gpud.toml").read_text()
 APPENDED_AT = f"line {len(PACKAGED.splitlines()) + 1}"
@@ -89,3 +89,8 @@ def test_a_misplaced_key_of_a_simulated_machine(tmp_path, text, hint):
     with pytest.raises(Refusal) as refusal:
         simulated.resolve(str(tmp_path / "f"))
     assert f"belongs {hint}" in refusal.value.hint
+
+
+def test_a_resource_may_keep_a_name_that_became_a_setting_later(tmp_path):
+    (file := tmp_path / "gpud.toml").write_text("[resources]\njobs = 4\nslice = 2\n")
+    assert settings_review.doubts(file, settings.load(file)) == []

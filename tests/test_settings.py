@@ -10,7 +10,7 @@ from gpuctl.protocol.units import MIB
 from gpuctl.protocol.wire import Refusal
 from gpud import settings
 from gpud.core.gpus.health import FATAL_XIDS
-from gpud.core.state.policy import BookingRules, Idle, Limits, Sharing, ShortLane
+from gpud.core.state.policy import BookingRules, Idle, Limits, Sharing, ShortLane, SuspendRules
 from gpud.devices import simulated
 
 CLEAN = '# The lab\'s server\nsocket_mode = "0666"\ngpus = [0, "GPU-ab"]\n\npoll = "5s"\n'
@@ -62,11 +62,11 @@ def test_the_packaged_file_shows_every_key_with_its_default(tmp_path):
     packaged = Path(__file__).parents[1] / "packaging/gpud.toml"
     assert settings.load(packaged) == settings.Settings()
     text = packaged.read_text()
-    tables = (settings.Settings, Sharing, Idle, Limits, BookingRules, ShortLane)
+    tables = (settings.Settings, Sharing, Idle, Limits, BookingRules, ShortLane, SuspendRules)
     keys = {field.name for table in tables for field in fields(table)} - {"user_limits", "group_limits"}
     assert set(re.findall(r"^(?:# *|\[)(\w+)(?: = |\])", text, re.M)) == keys | {"licence"}
     (tmp_path / "f").write_text(re.sub(r"^#(?=\w)", "", text, flags=re.M))
-    assert settings.load(tmp_path / "f") == replace(settings.Settings(), fatal_xids=tuple(FATAL_XIDS))
+    assert settings.load(tmp_path / "f") == replace(settings.Settings(), fatal_xids=tuple(FATAL_XIDS), overtake=86400)
 
 
 def test_ready_made_machines():
@@ -91,6 +91,9 @@ def test_a_mistake_in_a_later_gpu_has_its_own_line(tmp_path):
         ('[limits.user.ada]\nmax_time = "1d"\n[limits]\nmax_tim = "1d"', "unknown key"),
         ("[idle]\n\n[share]\nmemory = 150", "percentage"),
         ('[resources]\n\n\n"--cpus" = 1', "no name"),
+        ("[suspend]\n\n\nram = 50", "a percentage or a size"),
+        ('[suspend]\n\n\nram = "150%"', "percentage"),
+        ("[suspend]\n\n\njobs = true", "not one of its values"),
         ('[idle]\n\n\npoll = "1s"', "unknown key"),
     ],
 )
@@ -104,3 +107,12 @@ def test_a_mistake_in_a_table(tmp_path, text, words):
 def test_reserve_is_in_gpu_hours(tmp_path, written):
     (file := tmp_path / "gpud.toml").write_text(f"[limits]\nreserve = {written}\n")
     assert settings.load(file).limits.reserve == 96 * 3600
+
+
+def test_the_ram_for_suspended_jobs_is_a_size_or_a_part_of_the_machines(tmp_path):
+    def read(written):
+        (file := tmp_path / "gpud.toml").write_text(f'[suspend]\nram = "{written}"\n')
+        return settings.load(file).policy
+
+    assert read("200 M").suspend.ram == 200 * MIB
+    assert read("25 %").suspend.ram == read("0").capacity["--ram"] // 4

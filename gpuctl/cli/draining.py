@@ -1,6 +1,7 @@
 """`drain`."""
 
 import time
+from typing import Literal
 
 from gpuctl import terminal
 from gpuctl.cli import booking
@@ -25,6 +26,12 @@ def drain(backend: Backend, gpus: list[str], *, every: bool, off: bool, reason: 
     line.clear()
     if reply["closed"] is False:
         raise Refusal("cannot let go of the driver: it hangs", "the GPUs are drained; the machine may need a reboot")
+    if wait and not off and (jobs := _jobs_on(backend, reply["uuids"], "suspended")):
+        # A reset usually follows, and would lose them.
+        hint = "end the drain with --off and let them finish, or cancel them; then drain again"
+        raise Refusal(
+            f"cannot wait for the end of job {jobs}: a suspended job does not go on while its GPU is drained", hint
+        )
 
 
 def plan(backend: Backend, gpus: list[str], typed: booking.Typed, *, every: bool, off: bool, wait: bool) -> None:
@@ -44,6 +51,6 @@ def plan(backend: Backend, gpus: list[str], typed: booking.Typed, *, every: bool
     terminal.emit(f"{bookings_view.ref(reply['reservation'])}\n")
 
 
-def _jobs_on(backend: Backend, uuids: list[str]) -> str:
+def _jobs_on(backend: Backend, uuids: list[str], which: Literal["jobs", "suspended"] = "jobs") -> str:
     gpus = (gpu for gpu in backend.ls(limit=0)["gpus"] if gpu["uuid"] in uuids)
-    return commas(dict.fromkeys(id_beside(gpu, job) for gpu in gpus for job in gpu["jobs"]))
+    return commas(dict.fromkeys(id_beside(gpu, job) for gpu in gpus for job in gpu[which]))

@@ -70,9 +70,14 @@ def should_save(job: Job) -> bool:
 
 
 def is_frozen(job: Job) -> bool:
-    """Whether the job's processes stand still while it is suspended. An idle job's go on, and can ask for the GPU."""
+    """Whether the job's processes stand still while it is suspended.
+
+    An idle job's go on, and can ask for the GPU. So do those of any job with an --idle, which is likely a notebook.
+    Without a CUDA process, the job must stand still, or it might look for its GPU and find none.
+    """
     assert job.suspension
-    return lifecycle.is_running(job) and job.suspension.cause != "idle"
+    runs_on = job.suspension.cause == "idle" or job.spec.demand.idle is not None
+    return lifecycle.is_running(job) and not (runs_on and job.suspension.memory)
 
 
 def _free_memory(table: Table, uuid: str) -> int:
