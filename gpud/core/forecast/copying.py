@@ -62,6 +62,7 @@ def _copy_of(table: Table, state: State, policy: Policy) -> Table:
     return Table(
         state,
         policy,
+        ignores_idleness=True,  # every job uses its whole limit
         changes=table.changes,
         changes_planned=table.changes_planned,
         samples=dict(table.samples),

@@ -85,7 +85,6 @@ class Rehearsal:
         if len(phases.in_force(table, self.now)) < len(phases.not_over(table, self.now)):
             self.has_guessed = True  # that the owner of a booking stays away
         self._effort += ROUND_EFFORT + len(state.gpus) + len(state.queue.lanes()) * (1 + len(state.vacancies))
-        table.idleness.clear()  # this table is the rehearsal's own
         reading = Reading(tuple(self._samples.values()), driver=table.driver)
         self._send(events.GpusRead(reading, state.next_event, state.next_job))
 

@@ -1,6 +1,6 @@
 """Notices processes on a GPU that is not theirs. gpud reports them, and never kills them."""
 
-from gpud.core.gpus.status import computing, describe
+from gpud.core.gpus.status import awaits_reading, computing, describe
 from gpud.core.state import lifecycle
 from gpud.core.state.model import Gpu, GpuProcess, Job, Now
 from gpud.core.state.records import Noted, Record
@@ -22,6 +22,8 @@ def news(table: Table, now: Now) -> list[Record]:
             # A process that cannot be found has just exited, and may well have been the owner's.
             if not process.lineage or (owner and lifecycle.is_ending(owner)):
                 continue
+            if own_job and own_job.suspension and awaits_reading(table, gpu.uuid):
+                continue  # the reading is from before its save
             key = gpu.uuid, process.lineage[0]
             present.add(key)
             if key not in table.reported_unleased:

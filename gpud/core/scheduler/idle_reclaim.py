@@ -28,6 +28,8 @@ SECONDS_TO_SHOW_USE = 10.0
 
 def review(table: Table, now: Now) -> list[Record]:
     """After each reading."""
+    if table.ignores_idleness:
+        return []
     idle = []
     for job in table.state.leased.values():
         if lifecycle.phase_of(job) != "running" or not job.gpus or job.id in table.exiting:

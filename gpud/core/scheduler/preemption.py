@@ -28,7 +28,7 @@ class Victims:
         self._ranks: dict[int, float] = {}
         self._of_use: dict[frozenset[str], list[int]] = {}
         leased = table.state.leased.values()
-        self.are_possible = any(job.spec.demand.preemptible or job.suspension for job in leased)
+        self.are_possible = any(job.spec.demand.preemptible or lifecycle.is_moving(job) for job in leased)
         for job in leased if self.are_possible else ():
             if lifecycle.is_suspended(job):
                 continue  # it keeps its host resources: ending it now would give it no chance to save

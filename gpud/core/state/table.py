@@ -46,6 +46,7 @@ class Table:
     state: State
     policy: Policy = field(default_factory=Policy)
     max_watched: int = 4096  # live jobs of one user that cost the daemon descriptors
+    ignores_idleness: bool = False  # as a forecast does
     unwritable: str | None = None  # why the last write to the journal failed
 
     # Of the rounds of scheduling.

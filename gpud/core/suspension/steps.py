@@ -14,7 +14,7 @@ from typing import Literal
 
 from gpuctl.protocol.units import MIB, format_size
 from gpud.core.gpus import sizes
-from gpud.core.gpus.status import computing, status_apart_from_leases, unexplained_memory
+from gpud.core.gpus.status import computing, is_emptying, status_apart_from_leases, unexplained_memory
 from gpud.core.jobs import endings
 from gpud.core.jobs.endings import Verdict
 from gpud.core.state import lifecycle
@@ -100,7 +100,8 @@ def lack_of_room(table: Table, job: Job) -> str | None:
     if uuid not in table.state.gpus:
         return f"the driver no longer lists {name}"
     status = status_apart_from_leases(table, table.state.gpus[uuid])
-    if status.state != "free" and not (status.state in ("busy", "stuck") and is_alone_on_its_gpu(table, job)):
+    is_only_its_own = status.state in ("busy", "stuck") and is_alone_on_its_gpu(table, job)
+    if status.state != "free" and (is_emptying(table, uuid, status) or not is_only_its_own):
         return f"{name} is {status.state} ({status.reason})"
     sample = table.samples[uuid]
     if not suspension.memory:
@@ -110,6 +111,14 @@ def lack_of_room(table: Table, job: Job) -> str | None:
     if sample.memory_used is None or _free_memory(table, uuid) < suspension.room:
         return f"{name} has under {format_size(suspension.room)} free"
     return None
+
+
+def would_have_room(table: Table, job: Job) -> bool:
+    """Whether a restore would find enough memory, once the jobs on its GPU had left."""
+    assert job.suspension
+    uuid = job.suspension.gpu.uuid
+    theirs = sum(eligibility.memory_of(table, holder) for holder in table.state.holders(uuid))
+    return _free_memory(table, uuid) + theirs >= job.suspension.room
 
 
 def resume(table: Table, job: Job, now: Now, failure: str | None = None) -> Resuming:

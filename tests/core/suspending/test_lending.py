@@ -4,6 +4,7 @@ import pytest
 
 from gpuctl.protocol import mentions
 from gpuctl.protocol.wire import Refusal
+from gpud.core import events
 from gpud.core.state.model import Need
 from gpud.core.state.policy import Idle, Limits
 from tests.core.suspending.story import HOUR, Lab
@@ -224,3 +225,46 @@ def test_a_booking_prefers_a_gpu_on_which_nothing_is_suspended():
     lab = Lab(2)
     lab.suspend(lab.starts())
     assert lab.booked_gpus(lab.book("bob", "1h", "1h")) == [1]
+
+
+def test_a_reading_from_before_the_save_is_no_trespass_and_no_room():
+    lab = Lab()
+    job, waiter = lab.starts(preemptible=True, suspendable=True), lab.ask("bob", time=HOUR)
+    lab.reads()
+    begun_before = lab.table.state.next_event
+    lab.answers(job, "saved")
+    lab.reads(begun_before=begun_before)
+    assert (lab.phases(job), len(lab.told(job))) == (["suspended"], 1)
+    assert lab.reads(processes=(), used="0") == [(waiter, [0])]
+
+
+def test_a_job_whose_second_process_stays_on_the_gpu_gets_it_back():
+    lab = Lab()
+    job = lab.starts()
+    lab.send(events.Suspend(job, "alice"))
+    lab.answers(job, "saved")
+    lab.reads()
+    lab.passes("3s")
+    lab.reads()
+    assert (lab.phases(job), job.suspend_failure.why) == (["resuming"], "a process of the job is still on the GPU")
+
+
+def test_no_borrower_makes_way_for_a_job_that_would_find_no_room():
+    lab = Lab()
+    job = lab.starts(memory="75G", suspendable=True)
+    lab.suspend(job)
+    borrower = lab.starts("bob", preemptible=True)
+    lab.resume(job)
+    lab.reads(used="20G")
+    assert lab.phases(borrower) == ["running"]
+    lab.reads(used="10G")
+    assert lab.phases(borrower) == ["ending"]
+
+
+def test_an_idle_borrower_does_not_take_back_the_gpu_that_it_has_just_left():
+    lab = Lab()
+    job, borrower = lab.starts(suspendable=True), lab.ask("bob", suspendable=True, idle=60)
+    lab.settles(after="1h")
+    lab.computes(borrower, "1G", utilization=0)
+    lab.settles(after="1m")
+    assert lab.phases(job, borrower) == ["running", "suspended"]

@@ -1,6 +1,7 @@
 """Gives a suspended job its GPU back, and has the borrower make way where it can.
 
-Of several jobs that are suspended on one GPU, an overdue one goes first, and otherwise the one that has run least.
+Of several jobs that are suspended on one GPU, an overdue one goes first, then one that has asked, and among
+those the one that has run least.
 A preemptible borrower makes way at once. One that can be suspended does so after its `slice`, once the suspended job
 is overdue (loans.py) or has run far less than the borrower. Any other borrower has a time limit.
 """
@@ -9,7 +10,7 @@ import math
 
 from gpuctl.protocol.wire import Refusal
 from gpud.core.bookings.calendar import Calendar
-from gpud.core.gpus.status import is_emptying, status_apart_from_leases
+from gpud.core.gpus.status import status_apart_from_leases
 from gpud.core.jobs import endings
 from gpud.core.jobs.endings import Verdict
 from gpud.core.jobs.time_limits import time_run
@@ -33,9 +34,10 @@ def loans_now(table: Table, now: Now) -> Loans:
 
 
 def in_order(loans: Loans, jobs: list[Job], now: Now) -> list[Job]:
-    def rank(job: Job) -> tuple[float, bool, float]:
+    def rank(job: Job) -> tuple[float, bool, bool, float]:
         due = loans.overdue_at(job)
-        return due if due <= now.uptime else math.inf, job.spec.demand.preemptible, time_run(job, now)
+        has_not_asked = suspension_of(job).wanted is None
+        return due if due <= now.uptime else math.inf, has_not_asked, job.spec.demand.preemptible, time_run(job, now)
 
     return sorted(jobs, key=rank)
 
@@ -68,8 +70,10 @@ def before_plan(table: Table, now: Now) -> list[Record]:
 
 def after_plan(table: Table, plan: Plan | None, now: Now) -> list[Record]:
     """For those whose GPUs no waiter has taken."""
-    if table.paused or not table.state.suspended or (plan and plan.is_cut):
+    if table.paused or not table.state.suspended:
         return []
+    if plan and (plan.is_cut or plan.capacity.is_emptying):
+        return []  # a waiter may need this GPU together with one that the driver is still cleaning up
     loans = loans_now(table, now)
     records: list[Record] = []
     for uuid in loans.lenders:
@@ -90,8 +94,6 @@ def _undo_if_still_there(table: Table, loans: Loans, uuid: str, now: Now) -> lis
     """A second process of the job may have come to the GPU during the save. Nobody else can then have the GPU."""
     if uuid not in table.state.gpus or table.claimants(uuid):
         return []
-    if is_emptying(table, uuid, status_apart_from_leases(table, table.state.gpus[uuid])):
-        return []
     for job in loans.lenders[uuid]:
         is_ready = now.uptime >= suspension_of(job).retry_at
         if is_ready and steps.is_alone_on_its_gpu(table, job) and not steps.lack_of_room(table, job):
@@ -104,7 +106,7 @@ def _first_to_ask(table: Table, loans: Loans, uuid: str, now: Now) -> Job | None
     gpu = table.state.gpus.get(uuid)
     if gpu is None or status_apart_from_leases(table, gpu).state in ("drained", "faulty"):
         return None
-    in_line = loans.in_line(uuid)
+    in_line = [job for job in loans.in_line(uuid) if steps.would_have_room(table, job)]
     wanted = [job for job in in_line if suspension_of(job).wanted is not None or now.uptime >= loans.overdue_at(job)]
     return in_order(loans, wanted, now)[0] if wanted else None
 
