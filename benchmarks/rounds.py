@@ -7,6 +7,7 @@ import time
 
 from gpuctl.protocol.units import GIB
 from gpud.core.state.policy import Limits
+from tests.core.suspending.story import Lab
 from tests.support.story import Machine
 
 USERS = [f"user{number}" for number in range(20)]
@@ -29,12 +30,29 @@ def _under_preemption(demands):
     return _filled(Machine(64), demands, preemptible=True)
 
 
+def _under_slicing(demands):
+    """Every job has had its slice. The RAM allows for two suspensions, so most waiters are weighed in vain."""
+    lab = Lab(8, jobs="all", ram="25G")
+    for user in USERS[:8]:
+        lab.starts(user, time=86400)
+    lab.passes("1h")
+    _add_waiters(lab, demands, USERS)
+    lab.settles()
+    return lab
+
+
 def _filled(machine, demands, preemptible, users=USERS):
-    """Jobs run as far as the limits allow. Each waiter has its own --time, and some a --gpu-mem or a --priority."""
-    chance = random.Random(demands)
+    """Jobs run as far as the limits allow."""
     for number in range(len(machine.samples)):
         machine.submit(users[number % len(users)], time=86400, preemptible=preemptible)
     machine.reads()
+    _add_waiters(machine, demands, users)
+    return machine
+
+
+def _add_waiters(machine, demands, users):
+    """Each has its own --time, and some a --gpu-mem or a --priority."""
+    chance = random.Random(demands)
     for number in range(demands):
         machine.passes("1s")
         machine.submit(
@@ -44,7 +62,6 @@ def _filled(machine, demands, preemptible, users=USERS):
             gpu_mem=chance.choice([None, None, chance.randint(1, 80) * GIB]),
             priority=chance.choice([0, 0, 0, 1]),
         )
-    return machine
 
 
 def _timed_round(machine):
@@ -78,6 +95,7 @@ def rounds(_rig=None):
         ("8 GPUs under limits", _under_limits, 4000),
         ("8 GPUs, some free, under limits", _at_limits, 4000),
         ("64 GPUs under preemption", _under_preemption, 1000),
+        ("8 GPUs with time slicing for all", _under_slicing, 4000),
     )
     for title, make, demands in cases:
         found = []

@@ -37,6 +37,7 @@ MAX_STARTS = 256  # in one plan
 MAX_RANKED = 5000  # lanes
 MAX_WEIGHED = 3000  # jobs, over all the passes of one plan. The first pass weighs all of its line
 MAX_ADMIN_RESERVATIONS = 4
+MAX_SUSPENDED_FOR = 200  # only for so many at the front of the line are idle and long jobs suspended
 
 
 class Plan:
@@ -123,7 +124,7 @@ class Plan:
 
     def _hopeful_of_backlog(self) -> Iterator[Job]:
         for job in self._first_of_each(self._backlog):
-            if self.victims.are_possible or self.capacity.may_fit(job.spec.demand):
+            if self.victims.any_is_preemptible or self.capacity.may_fit(job.spec.demand):
                 yield job
 
     def _choose_protected(self, oldest: list[Job], first: list[Job]) -> Job | None:
@@ -151,9 +152,11 @@ class Plan:
 
     def _worth_a_look(self, by_age: list[Job]) -> list[Job]:
         """Those of the line that may start, preempt, or get a reservation. On a full machine, few are."""
-        if self.victims.are_possible:
+        if self.victims.any_is_preemptible:
             return self.line
         ids = {job.id for job in by_age if job.spec.site_priority > 0 or self.capacity.may_fit(job.spec.demand)}
+        if self.victims.are_possible:
+            ids.update(job.id for job in self.line[:MAX_SUSPENDED_FOR])
         if not ids:
             return [self.protected] if self.protected else []
         return [job for job in self.line if job.id in ids or job is self.protected]

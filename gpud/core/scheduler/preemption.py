@@ -28,7 +28,8 @@ class Victims:
         self._ranks: dict[int, float] = {}
         self._of_use: dict[frozenset[str], list[int]] = {}
         leased = table.state.leased.values()
-        self.are_possible = any(job.spec.demand.preemptible or lifecycle.is_moving(job) for job in leased)
+        self.any_is_preemptible = any(job.spec.demand.preemptible for job in leased)
+        self.are_possible = self.any_is_preemptible or any(map(lifecycle.is_moving, table.state.suspended.values()))
         for job in leased if self.are_possible else ():
             if lifecycle.is_suspended(job):
                 continue  # it keeps its host resources: ending it now would give it no chance to save

@@ -12,7 +12,7 @@ from collections.abc import Hashable
 from gpuctl.protocol.units import format_time
 from gpud.core.jobs.time_limits import time_run
 from gpud.core.scheduler import idle_reclaim, loans, openings
-from gpud.core.scheduler.plan import Plan
+from gpud.core.scheduler.plan import MAX_SUSPENDED_FOR, Plan
 from gpud.core.scheduler.preemption import lacks_only_gpus
 from gpud.core.state import lifecycle
 from gpud.core.state.model import Job, Now, SuspendCause
@@ -20,8 +20,6 @@ from gpud.core.state.records import Record
 from gpud.core.state.table import Table
 from gpud.core.suspension import eligibility, steps
 from gpud.core.suspension.budget import Budget
-
-MAX_WAITERS = 200  # that one round looks at
 
 
 def turn_ends(table: Table, job: Job) -> float:
@@ -59,7 +57,7 @@ def review(table: Table, plan: Plan, now: Now) -> list[Record]:
         return []
     held = Counter(job.spec.uid for job, uuids in plan.capacity.jobs.values() for _ in uuids)
     budget, hopeless = Budget(table), set[Hashable]()
-    for waiter in plan.line[:MAX_WAITERS]:
+    for waiter in plan.line[:MAX_SUSPENDED_FOR]:
         kind = waiter.spec.uid, waiter.spec.demand, waiter.spec.inside, waiter.parent
         if kind in hopeless or waiter.spec.demand.window or not _could_start(plan, waiter):
             continue
