@@ -15,6 +15,7 @@ from typing import Any
 
 from gpuctl import keywords, terminal
 from gpuctl.client import connection, following, linux, options
+from gpuctl.client.asking import Ask
 from gpuctl.client.batch import submitting
 from gpuctl.client.daemons import LocalBackend
 from gpuctl.client.job_request import JobRef, JobRequest
@@ -202,7 +203,7 @@ def _leased(given: dict[str, Any]) -> Iterator[Lease]:
     pid = os.getpid()
     with translated():
         request = JobRequest(list(map(os.fsencode, sys.orig_argv)), {}, keywords.read("request", given))
-        ticket = Ticket("request", request, [pid], terminal.StatusLine())
+        ticket = Ticket(Ask("request", request, [pid]), terminal.StatusLine())
         try:
             grant = ticket.wait(lambda: ticket.take({}))
         except BaseException:

@@ -18,24 +18,56 @@ if _theirs := os.environ.get("PYTHONPATH"):
 
 gc.set_threshold(50_000)  # a short run is over before it has any garbage worth looking for
 
-from gpuctl import terminal
-from gpuctl.client import options
+from gpuctl.client import connection
 from gpuctl.protocol.wire import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import NoReturn
 
+    from gpuctl.client.job_request import JobRequest
+    from gpuctl.client.notes import Note
+
 _STATUS = {"usage": 2, "max-wait": 75, "not-executable": 126, "not-found": 127}
 # These verbs pass on a command's status, so their own failure needs a number that commands do not use.
 _WRAPPERS = ("run", "shell", "exec", "wait")
 
 
-def _short_path(verb: str, given: options.Given, words: list[str]) -> NoReturn:
-    if verb in ("run", "shell") and "on" not in given:
-        from gpuctl.runner import front  # straight there, since every module on the way costs time
+def _show_note(note: Note) -> None:
+    from gpuctl import terminal
 
-        front.run(verb, options.read_job(verb, given, words))
+    terminal.show_note(note)
+
+
+def _run(kind: str, request: JobRequest, link: connection.Link | None) -> NoReturn:
+    """As `front.run`, which is loaded only after the request is sent, while the daemon reads the GPUs."""
+    from gpuctl.client import asking
+
+    path = asking.prepare(kind, request, _show_note)
+    ask = asking.Ask(kind, request, [], link)
+    from gpuctl.runner import front
+
+    front.run_asked(ask, path, front.Waiter())
+
+
+def _is_local_run(arguments: list[str]) -> bool:
+    """A guess, made before the parser is loaded."""
+    return arguments[:1] in (["run"], ["shell"]) and not any(word.startswith("--on") for word in arguments)
+
+
+def _try_short_path(arguments: list[str]) -> None:
+    """Returns only if typer has to read these arguments."""
+    link = connection.connect_early() if _is_local_run(arguments) else None
+    from gpuctl.client import options
+
+    parsed = options.parse(arguments)
+    if parsed is None:
+        if link:
+            link.close()
+        return
+    verb, given, words = parsed
+    if verb in ("run", "shell") and "on" not in given:
+        _run(verb, options.read_job(verb, given, words), link)
     from gpuctl.cli.dispatch import dispatch
 
     dispatch(verb, given, words)
@@ -44,8 +76,7 @@ def _short_path(verb: str, given: options.Given, words: list[str]) -> NoReturn:
 def main() -> None:
     arguments = sys.argv[1:]
     try:
-        if parsed := options.parse(arguments):
-            _short_path(*parsed)
+        _try_short_path(arguments)
         if arguments == ["agent"]:
             from gpuctl.cli.remote import agent
 
@@ -55,6 +86,8 @@ def main() -> None:
         mistakes.refuse(arguments)
         app.app(arguments, prog_name="gpuctl")
     except Refusal as refusal:
+        from gpuctl import terminal
+
         terminal.complain(refusal)
         is_wrapper = bool(arguments) and arguments[0] in _WRAPPERS
         sys.exit(_STATUS.get(refusal.code, 125 if is_wrapper else 1))

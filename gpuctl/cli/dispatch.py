@@ -59,10 +59,11 @@ def _run(verb: str, request: JobRequest) -> None:
     if request.on is None:
         front.run(verb, request)
     from gpuctl.cli.remote import slurm_run, ssh_run
+    from gpuctl.client import asking
     from gpuctl.remote import backends
     from gpuctl.remote.slurm.backend import SlurmBackend
 
-    front.require_command(verb, request)
+    asking.require_command(verb, request)
     backend = backends.find(request.on)
     if isinstance(backend, SlurmBackend):
         slurm_run.run(backend.cluster, verb, request)

@@ -10,6 +10,7 @@ import time
 from gpuctl import terminal
 from gpuctl.cli import ancestry
 from gpuctl.client import connection, linux, options
+from gpuctl.client.asking import Ask
 from gpuctl.client.waiting import Ticket
 from gpuctl.protocol.units import commas
 from gpuctl.protocol.wire import Refusal
@@ -36,7 +37,7 @@ def request(wanted: JobRequest) -> None:
         )
     pids = [holder.pid for holder in holders[-MAX_HOLDERS:]]
     wanted.command = holders[-1].argv
-    ticket = Ticket("request", wanted, pids, terminal.StatusLine())
+    ticket = Ticket(Ask("request", wanted, pids), terminal.StatusLine())
     guard = 0
 
     def take() -> Grant | None:

@@ -19,6 +19,7 @@ REPLY_SECONDS = 30.0
 RESTART_SECONDS = 3.0
 FIRST_CONTACT_SECONDS = 8.0  # for a daemon that is restarting just as a job is asked for
 SELDOM_SECONDS = 5.0
+EARLY_SECONDS = 1.0  # well within the five that a daemon waits for the rest of a frame
 REBIND_SECONDS = 0.2  # systemd removes a socket, makes it anew, and only then gives it its group
 
 
@@ -74,6 +75,7 @@ class Link:
         self.path = path
         self._buffer = bytearray()
         self._notices: list[Message] = []
+        self._announced_at: float | None = None
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         try:
             self._connect()
@@ -102,10 +104,25 @@ class Link:
     def close(self) -> None:
         self._socket.close()
 
+    def announce(self) -> None:
+        """Send the first byte of the next request, which tells the daemon that an `ask` is coming."""
+        self._write(wire.FIRST_BYTE)
+        self._announced_at = time.monotonic()
+
+    def is_overdue(self) -> bool:
+        """Whether the daemon may soon give up on the request that was announced."""
+        return self._announced_at is not None and time.monotonic() > self._announced_at + EARLY_SECONDS
+
     def send(self, verb: str, fields: Message) -> None:
+        frame = wire.encode({"v": wire.VERSION, "verb": verb, **fields})
+        if self._announced_at is not None:
+            frame, self._announced_at = frame.removeprefix(wire.FIRST_BYTE), None
+        self._write(frame)
+
+    def _write(self, data: bytes) -> None:
         try:
             self._socket.settimeout(REPLY_SECONDS)
-            self._socket.sendall(wire.encode({"v": wire.VERSION, "verb": verb, **fields}), _socket.MSG_NOSIGNAL)
+            self._socket.sendall(data, _socket.MSG_NOSIGNAL)
         except OSError:
             pass  # the next read gives the daemon's error, or shows that it is gone
 
@@ -161,6 +178,22 @@ def connect(path: str, patience: float = RESTART_SECONDS) -> Link:
             if time.monotonic() >= begun + (patience if listening_soon else REBIND_SECONDS):
                 raise
         time.sleep(0.05)
+
+
+def connect_early() -> Link | None:
+    """A connection for an `ask` that is not ready yet, so that the daemon can prepare meanwhile.
+
+    None if that fails. The later, usual attempt then waits for the daemon, or says what is wrong.
+    """
+    path = find_socket()
+    if not os.path.isabs(path):
+        return None  # --chdir may yet change what it means
+    try:
+        link = Link(path)
+    except Refusal:
+        return None
+    link.announce()
+    return link
 
 
 def call(verb: str, fields: Message, patience: float = RESTART_SECONDS, timeout: float = REPLY_SECONDS) -> Any:

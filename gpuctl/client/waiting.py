@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import time
 
-from gpuctl.client import connection, linux
-from gpuctl.client.connection import FIRST_CONTACT_SECONDS, Away, Link, MarkedRefusal
+from gpuctl.client import connection
+from gpuctl.client.connection import Away, Link, MarkedRefusal
 from gpuctl.client.job_request import start_times
-from gpuctl.protocol import mentions, smallpack
+from gpuctl.protocol import mentions
 from gpuctl.protocol.units import format_time
 from gpuctl.protocol.wire import Refusal
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any, Protocol
 
-    from gpuctl.client.job_request import JobRequest
+    from gpuctl.client.asking import Ask
     from gpuctl.protocol.replies import Grant, Message, Standing, Waiting
 
     class Display(Protocol):
@@ -35,28 +35,18 @@ SILENCE_SECONDS = 5.0  # before a daemon that does not answer is said to be away
 
 
 class Ticket:
-    """A place in the queue. Making one sends the request, so the caller can prepare while the daemon works.
+    """A place in the queue."""
 
-    `script` has the pids that are to hold the lease of a `request`.
-    """
-
-    def __init__(self, kind: str, request: JobRequest, script: list[int], display: Display) -> None:
-        self.path = connection.find_socket()
+    def __init__(self, ask: Ask, display: Display) -> None:
+        self.link, self.path = ask.link, ask.link.path
         self.job: int | None = None
-        self._request, contact = request.fields(request.command)
-        folder = linux.current_folder()
-        self._request.update(kind=kind, cwd=folder and folder[:4096], script=script)
-        if contact:
-            self._request["payload"] = smallpack.packb(contact)
-        self.key: str = self._request["key"]
-        self._begun = time.monotonic()
-        self._max_wait = request.max_wait
+        self.key: str = ask.fields["key"]
+        self._request = ask.fields
+        self._begun = ask.begun
+        self._max_wait = ask.request.max_wait
         self._display = display
         self._reason = ""
         self._warned: set[str] = set()
-        patience = FIRST_CONTACT_SECONDS if self._max_wait is None else min(FIRST_CONTACT_SECONDS, self._max_wait)
-        self.link = connection.connect(self.path, patience)
-        self.link.send("ask", self._request)
 
     def wait(self, take: Callable[[], Grant | None]) -> Grant:
         """Wait for the grant. `take` answers each offer, usually through `self.take`."""

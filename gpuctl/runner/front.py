@@ -6,10 +6,13 @@ import _signal
 import os
 
 from gpuctl import terminal
-from gpuctl.client import linux, programs
+from gpuctl.client import asking, linux, programs
+from gpuctl.client.variables import job_variables, without_job
 from gpuctl.client.waiting import Ticket
 from gpuctl.protocol import wire
 from gpuctl.protocol.wire import Refusal
+from gpuctl.runner import command
+from gpuctl.runner.run_keeper import Keeper
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -35,11 +38,6 @@ class Waiter(terminal.StatusLine):
         return ticket.take(fields)
 
 
-def require_command(kind: str, request: JobRequest) -> None:
-    if kind == "run" and not request.command:
-        raise Refusal("cannot run nothing", "name a command, as in `gpuctl run -n 1 -- python train.py`", "usage")
-
-
 def _may_need_warning(argv: list[bytes]) -> bool:
     for word in argv:
         # The part before a dot, for `python -m deepspeed.launcher.runner`.
@@ -48,39 +46,24 @@ def _may_need_warning(argv: list[bytes]) -> bool:
     return any(b"/" in word and programs.has_windows_line_ends(word) for word in argv[:8] if os.access(word, os.X_OK))
 
 
-def _warn(request: JobRequest, *, of_scripts: bool) -> None:
+def _warn(request: JobRequest) -> None:
     from gpuctl.client.commands import cautions
 
-    notes = cautions.of_commands(request, [request.command])
-    if of_scripts:
-        notes += cautions.of_scripts(request.command)
-    for note in notes:
+    for note in cautions.of_commands(request, [request.command]) + cautions.of_scripts(request.command):
         terminal.show_note(note)
 
 
 def run(kind: str, request: JobRequest, waiter: Waiter | None = None) -> NoReturn:
     """Carry out a `run` or a `shell` on this machine."""
-    request.refuse_remote_options()
-    require_command(kind, request)
-    waiter = waiter or Waiter()
-    if request.chdir:
-        programs.require_folder(os.fsencode(request.chdir))
-        os.chdir(request.chdir)
-        request.environment[b"PWD"] = os.getcwdb()
-    if kind == "shell":
-        request.command = [programs.user_shell(request.environment_with_env())]
-    try:
-        path = programs.locate(request.command[0], request.environment_with_env())
-    except Refusal:
-        _warn(request, of_scripts=False)
-        raise
+    path = asking.prepare(kind, request, terminal.show_note)
+    run_asked(asking.Ask(kind, request, []), path, waiter or Waiter())
 
-    ticket = Ticket(kind, request, [], waiter)
-    # What follows is loaded and done while the daemon reads the GPUs.
-    from gpuctl.client.variables import job_variables, without_job
 
+def run_asked(ask: asking.Ask, path: bytes, waiter: Waiter) -> NoReturn:
+    """The rest of `run`, once the request is sent. `path` is the file to execute."""
+    request, ticket = ask.request, Ticket(ask, waiter)
     if _may_need_warning(request.command):
-        _warn(request, of_scripts=True)
+        _warn(request)
     if request.cpus or any(name.startswith(LAUNCHER_PREFIXES) for name in request.environment):
         from gpuctl.client.commands import inheritance
 
@@ -88,7 +71,7 @@ def run(kind: str, request: JobRequest, waiter: Waiter | None = None) -> NoRetur
     else:
         environment = without_job(request.environment) | dict(request.env)
     link = ticket.link
-    child = _fork_keeper(kind, path, request.command, environment, link)
+    child = _fork_keeper(ask.kind, path, request.command, environment, link)
     try:
         grant = ticket.wait(lambda: waiter.take(ticket, {"keeper": child.pid, "command": child.command}))
     except Refusal:
@@ -146,8 +129,6 @@ def _fork_keeper(
     kind: str, path: bytes, argv: list[bytes], environment: dict[bytes, bytes], link: Link
 ) -> KeeperHandle:
     """Fork the keeper, which forks the command's process. Both then wait for the grant."""
-    from gpuctl.runner import command  # only now, while the daemon reads the GPUs
-
     signals, sh = command.Signals(), programs.script_shell(environment)
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
     front = os.getpid()
@@ -178,8 +159,6 @@ def _fork_keeper(
         except BrokenPipeError:
             pass  # gpuctl was interrupted just now, which the keeper is about to find out
         os.close(gate_in)
-        from gpuctl.runner.run_keeper import Keeper  # only here, so that gpuctl need not wait for it
-
         Keeper(kind, front, child, orders_in, answers_out).keep(gate, link)
     except Exception as error:
         terminal.say(f"cannot look after the command: {error}")

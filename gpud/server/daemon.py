@@ -31,7 +31,7 @@ from gpud.server.transport import peer
 from gpud.server.transport.connection import Connection
 from gpud.server.transport.pacing import Pacer
 from gpud.server.transport.quota import Quota
-from gpud.server.verbs import routes
+from gpud.server.verbs import leasing, routes
 from gpud.server.verbs.context import Parts
 from gpud.server.workers.archiver import Archiver
 from gpud.server.workers.booking_mail import BookingMail
@@ -202,7 +202,7 @@ class Daemon:
             sock.close()
             return
         uid, most = caller.uid, self.table.max_watched
-        connection = Connection(sock, caller, quota := self._quotas[uid])
+        connection = Connection(sock, caller, quota := self._quotas[uid], partial(leasing.expect_ask, self._parts))
         quota.connections += 1
         try:
             if os.geteuid() != 0 and uid not in (0, os.geteuid()):

@@ -24,7 +24,9 @@ MAX_UNREAD_NOTICES = 1 << 16  # bytes, beyond what the kernel holds
 
 
 class Connection:
-    def __init__(self, sock: socket.socket, peer: Peer, quota: Quota) -> None:
+    def __init__(self, sock: socket.socket, peer: Peer, quota: Quota, on_announcement: Callable[[], None]) -> None:
+        """`on_announcement` is called if the client sends its first byte alone, which says that an `ask` is coming."""
+        self._on_announcement = on_announcement
         self._loop = asyncio.get_running_loop()
         self._socket = sock
         self._inbox, self._outbox = bytearray(), bytearray()
@@ -70,6 +72,8 @@ class Connection:
                 if not (data := await self._loop.sock_recv(self._socket, 1 << 16)):
                     return None
                 self._inbox += data
+                if self._inbox == wire.FIRST_BYTE and not self._has_spoken:
+                    self._on_announcement()
                 arrived += len(data)
                 self._count()
                 if len(self._inbox) > SMALL_REQUEST:

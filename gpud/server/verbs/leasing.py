@@ -17,15 +17,20 @@ from gpud.host.process.cgroup import Cgroup
 from gpud.server import views
 from gpud.server.transport.connection import Reply
 from gpud.server.verbs import intake, requests
-from gpud.server.verbs.context import Call
+from gpud.server.verbs.context import Call, Parts
 
 MAX_SCRIPT = 8  # processes that hold one request
 
 
-async def ask(call: Call, request: requests.Ask) -> replies.Standing:
-    parts = call.parts
+def expect_ask(parts: Parts) -> None:
+    """With nobody waiting, the job will probably start at once."""
     if not parts.table.state.queue:
         parts.enforcer.expect_start()
+
+
+async def ask(call: Call, request: requests.Ask) -> replies.Standing:
+    parts = call.parts
+    expect_ask(parts)
     job = call.own_job(request.job, request.key) if request.job else await _find_or_queue(call, request)
     if job.spec.client != call.process:
         raise Refusal(f"cannot wait for job {job.marked_id}: another process asked for it", "use a new key", "denied")
