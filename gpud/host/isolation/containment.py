@@ -89,7 +89,7 @@ class Containment:
     def prime(self) -> None:
         """The first move of a process in a while waits some 10 ms for the kernel's other processors to notice a lock.
 
-        Moving the daemon to where it already is begins that wait early, while the GPUs are being read.
+        Moving the daemon to where it already is begins that wait early, while gpuctl loads and the GPUs are read.
         """
         with suppress(OSError):
             (Cgroup(procfs.cgroup("self") or "/").path / "cgroup.procs").write_bytes(b"0")
