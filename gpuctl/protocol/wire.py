@@ -15,9 +15,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-RELEASE = "0.2.0"  # the version of gpud and gpuctl
+RELEASE = "0.3.0"  # the version of gpud and gpuctl
 VERSION = 1  # of the protocol
 MAX_REQUEST = 1 << 22
+FIRST_BYTE = b"\0"  # of every request, since its length is at most MAX_REQUEST
 TIME_LIMIT_STATUS = 124
 # What the keeper of a submitted job writes to the daemon, a line each: the step that it is at, and why it gave up.
 STEP, LASTING = "step: ", "lasting: "  # the second is before a fault that no wait would mend

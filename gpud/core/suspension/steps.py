@@ -14,7 +14,7 @@ from typing import Literal
 
 from gpuctl.protocol.units import MIB, format_size
 from gpud.core.gpus import sizes
-from gpud.core.gpus.status import computing, status_apart_from_leases, unexplained_memory
+from gpud.core.gpus.status import computing, is_emptying, status_apart_from_leases, unexplained_memory
 from gpud.core.jobs import endings
 from gpud.core.jobs.endings import Verdict
 from gpud.core.state import lifecycle
@@ -70,9 +70,14 @@ def should_save(job: Job) -> bool:
 
 
 def is_frozen(job: Job) -> bool:
-    """Whether the job's processes stand still while it is suspended. An idle job's go on, and can ask for the GPU."""
+    """Whether the job's processes stand still while it is suspended.
+
+    An idle job's go on, and can ask for the GPU. So do those of any job with an --idle, which is likely a notebook.
+    Without a CUDA process, the job must stand still, or it might look for its GPU and find none.
+    """
     assert job.suspension
-    return lifecycle.is_running(job) and job.suspension.cause != "idle"
+    runs_on = job.suspension.cause == "idle" or job.spec.demand.idle is not None
+    return lifecycle.is_running(job) and not (runs_on and job.suspension.memory)
 
 
 def _free_memory(table: Table, uuid: str) -> int:
@@ -95,7 +100,8 @@ def lack_of_room(table: Table, job: Job) -> str | None:
     if uuid not in table.state.gpus:
         return f"the driver no longer lists {name}"
     status = status_apart_from_leases(table, table.state.gpus[uuid])
-    if status.state != "free" and not (status.state in ("busy", "stuck") and is_alone_on_its_gpu(table, job)):
+    is_only_its_own = status.state in ("busy", "stuck") and is_alone_on_its_gpu(table, job)
+    if status.state != "free" and (is_emptying(table, uuid, status) or not is_only_its_own):
         return f"{name} is {status.state} ({status.reason})"
     sample = table.samples[uuid]
     if not suspension.memory:
@@ -105,6 +111,14 @@ def lack_of_room(table: Table, job: Job) -> str | None:
     if sample.memory_used is None or _free_memory(table, uuid) < suspension.room:
         return f"{name} has under {format_size(suspension.room)} free"
     return None
+
+
+def would_have_room(table: Table, job: Job) -> bool:
+    """Whether a restore would find enough memory, once the jobs on its GPU had left."""
+    assert job.suspension
+    uuid = job.suspension.gpu.uuid
+    theirs = sum(eligibility.memory_of(table, holder) for holder in table.state.holders(uuid))
+    return _free_memory(table, uuid) + theirs >= job.suspension.room
 
 
 def resume(table: Table, job: Job, now: Now, failure: str | None = None) -> Resuming:
