@@ -72,10 +72,14 @@ class Loans:
     def _budget(self) -> Budget:
         return Budget(self._table)
 
+    def _still_on(self, uuid: str) -> list[Job]:
+        """A plan is kept to explain waits by, and some of its lenders may have gone on or ended since."""
+        return [job for job in self.lenders.get(uuid, ()) if job.suspension]
+
     def in_line(self, uuid: str) -> list[Job]:
         """The suspended jobs that would go on if this GPU were free, in no order."""
         found = []
-        for job in self.lenders.get(uuid, ()):
+        for job in self._still_on(uuid):
             is_ready = lifecycle.is_suspended(job) and self._now.uptime >= suspension_of(job).retry_at
             is_booked = uuid in self._calendar.barred_gpus(job)
             if is_ready and goes_on_by_itself(job) and not is_booked and job.id not in self._table.exiting:
@@ -84,7 +88,7 @@ class Loans:
 
     def kept_for(self, uuid: str) -> list[Job]:
         """Those of them that come before every waiter."""
-        if any(suspension_of(job).hands_on for job in self.lenders.get(uuid, ())):
+        if any(suspension_of(job).hands_on for job in self._still_on(uuid)):
             return []
         in_line = self.in_line(uuid)
         return [job for job in in_line if not job.spec.demand.preemptible or self._now.uptime >= self.overdue_at(job)]
@@ -101,7 +105,7 @@ class Loans:
     def refusing(self, job: Job, uuid: str) -> list[Job]:
         """The jobs that are suspended on this GPU, and whose wait for it would have no bound if `job` had it."""
         table, found = self._table, []
-        for lender in self.lenders.get(uuid, ()):
+        for lender in self._still_on(uuid):
             suspension = suspension_of(lender)
             if leaves_in_time(table, job, suspension.cause):
                 continue
@@ -134,7 +138,7 @@ class Loans:
 
     def barred_for_long(self, job: Job) -> frozenset[str]:
         """Those that are barred to it by a job which stays suspended until someone resumes it."""
-        if all(goes_on_by_itself(lender) for lenders in self.lenders.values() for lender in lenders):
+        if all(goes_on_by_itself(lender) for uuid in self.lenders for lender in self._still_on(uuid)):
             return NO_GPUS
         barred = self.barred_gpus(job)
         return frozenset(uuid for uuid in barred if not all(map(goes_on_by_itself, self.refusing(job, uuid))))
