@@ -13,7 +13,7 @@ from gpud.core.bookings.calendar import Calendar
 from gpud.core.gpus.status import status_apart_from_leases
 from gpud.core.jobs import endings
 from gpud.core.jobs.endings import Verdict
-from gpud.core.jobs.time_limits import time_run
+from gpud.core.jobs.time_limits import save_seconds, time_run
 from gpud.core.scheduler import idle_reclaim
 from gpud.core.scheduler.loans import Loans, suspension_of
 from gpud.core.scheduler.plan import Plan
@@ -86,7 +86,11 @@ def before_cancel(table: Table, job: Job, now: Now) -> list[Record]:
     """A suspended job that is about to be ended gets its GPU back if that is free, so that it can save its work."""
     if lifecycle.phase_of(job) != "suspended" or table.paused:
         return []
-    uuid = suspension_of(job).gpu.uuid
+    assert job.lease
+    uuid, memory = suspension_of(job).gpu.uuid, suspension_of(job).memory
+    booking = Calendar(table, now).bookings_against(job).get(uuid)
+    if booking and booking.begins < now.wall + 2 * save_seconds(memory) + job.lease.grace:
+        return []
     return _resume_first(table, loans_now(table, now), uuid, [job], now)
 
 
