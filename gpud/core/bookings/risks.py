@@ -99,6 +99,13 @@ class Outlook:
     def _grace_of(self, job: Job) -> float:
         return job.lease.grace if job.lease else self._table.policy.grace_for(job.spec.demand)
 
+    def _seconds_to_save(self, job: Job) -> float:
+        """Those that are left, if its save is under way."""
+        seconds = save_seconds(self._suspendable[job.id])
+        if job.suspension and job.suspension.step == "suspending":
+            seconds -= self._now.uptime - job.suspension.clock_stopped
+        return max(0, seconds)
+
     def last_call(self, job: Job, booking: Booking) -> float:
         """When a job must be suspended, or told to go. A preemptible one is still ended in time if its save fails."""
         saving = save_seconds(self._suspendable[job.id]) if self.suspends(booking, job) else 0
@@ -163,7 +170,7 @@ class Outlook:
 
     def will_make_way(self, job: Job, booking: Booking) -> bool:
         if self.suspends(booking, job):
-            return self._now.wall < booking.begins
+            return self._now.wall + self._seconds_to_save(job) < booking.begins
         return job.spec.demand.preemptible and self._now.wall + self._grace_of(job) <= booking.begins
 
     def _why_it_may_stay(self, job: Job) -> str:
