@@ -110,7 +110,7 @@ def of_job(table: Table, job: Job, *, may_have_no_process: bool = False) -> Obst
     for other in table.state.suspended.values():
         is_here = other.suspension and other.suspension.gpu.uuid == gpu.uuid
         if is_here and lifecycle.is_running(other) and not gives_gpu_back(table, other):
-            return Obstacle(f"it has borrowed the GPU of {other.label}, which might then keep it for ever")
+            return Obstacle("it has borrowed the GPU of a suspended job, which might then keep it for ever")
     return of_gpu(table, gpu.uuid) or _of_processes(table, job, gpu.uuid, may_have_no_process)
 
 
