@@ -159,6 +159,7 @@ def _cgroups(patch, world):
 
 def _suspending(patch, world):
     patch.setattr(suspender, "Caller", partial(Caller, world))
+    patch.setattr(suspender, "in_thread", partial(_with_delay_noted, world))
     patch.setattr(Cgroup, "freeze", lambda group: world.kernel.freeze(group.name))
     patch.setattr(Cgroup, "thaw", lambda group: world.kernel.thaw(group.name))
     patch.setattr(suspended, "devfilter", Instead(devfilter, world.cgroups, "only is_attached attach detach"))

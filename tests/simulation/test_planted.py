@@ -7,19 +7,26 @@ from dataclasses import replace
 
 import pytest
 
-from gpud.core import events
+from gpud.core import effects, events
 from gpud.core.bookings import review
 from gpud.core.bookings.assignment import Assigner
 from gpud.core.bookings.calendar import Calendar
 from gpud.core.bookings.risks import Outlook
+from gpud.core.engine import Engine
 from gpud.core.gpus import status
 from gpud.core.jobs import deferral, endings, followups, launch_failures, supervision
 from gpud.core.scheduler import capacity
+from gpud.core.scheduler.loans import Loans
+from gpud.core.state import apply_suspension
 from gpud.core.state.durable import State
 from gpud.core.state.model import Job
+from gpud.core.suspension import eligibility, steps
+from gpud.core.suspension.budget import Budget
+from gpud.host.isolation import suspended
 from gpud.server.ledger import Ledger
 from gpud.server.verbs import bookings, caller_limits, intake
 from gpud.server.workers.notifier import Notifier
+from gpud.server.workers.suspender import FRESH_SECONDS, Suspender
 from gpud.store import folder, store
 from tests.simulation.disk import Disk
 from tests.simulation.themes import THEMES
@@ -170,6 +177,58 @@ def begin_never_comes(patch):
     patch.setattr(deferral, "next_due", lambda _: math.inf)
 
 
+def no_look_for_room(patch):
+    """The reading before a restore is taken, and not heeded."""
+
+    async def heedless(suspender, job):
+        await suspender._poller.fresh(FRESH_SECONDS)
+
+    patch.setattr(Suspender, "_lack_of_room", heedless)
+
+
+def the_fence_is_not_shut(patch):
+    shut = suspended.shut
+    patch.setattr(suspended, "shut", lambda lease, freeze: shut(replace(lease, fenced=False), freeze=freeze))
+
+
+def the_old_caller_is_not_awaited(patch):
+    async def at_once(*_):
+        pass
+
+    patch.setattr(Suspender, "_await_earlier_caller", at_once)
+
+
+def a_restart_drops_the_moves(patch):
+    recover = Engine._recover
+
+    def forgetful(engine, event, now):
+        recover(engine, event, now)
+        engine._step.effects = [each for each in engine._step.effects if not isinstance(each, effects.MoveGpuState)]
+
+    patch.setattr(Engine, "_recover", forgetful)
+
+
+def no_answer_passes_for_running(patch):
+    runs_after = steps.runs_after
+    patch.setattr(steps, "runs_after", lambda job, answer: answer.state is None or runs_after(job, answer))
+
+
+def the_limit_runs_on(patch):
+    patch.setattr(apply_suspension, "_give_back_time", lambda *_: None)
+
+
+def lending_to_anyone(patch):
+    patch.setattr(Loans, "refusing", lambda *_: [])
+
+
+def no_consent_is_needed(patch):
+    patch.setattr(eligibility, "has_consent", lambda _, spec: not eligibility.why_never_suspended(spec))
+
+
+def the_budget_is_ignored(patch):
+    patch.setattr(Budget, "lack", lambda *_, **__: None)
+
+
 PLANTED = {
     decisions_come_first: ("absences", "success"),
     a_failed_launch_is_final: ("absences", "kept"),
@@ -191,10 +250,19 @@ PLANTED = {
     forgotten_booking_key: ("bookings", "booking kept"),
     a_booking_ends_any_job: ("bookings", "kept"),
     begin_is_ignored: ("bookings", "not before"),
+    no_look_for_room: ("suspending", "room"),
+    the_fence_is_not_shut: ("suspending", "one owner"),
+    the_old_caller_is_not_awaited: ("suspending", "one caller"),
+    no_answer_passes_for_running: ("suspending", "never stuck"),
+    the_limit_runs_on: ("suspending", "time stops"),
+    lending_to_anyone: ("suspending", "lent"),
+    no_consent_is_needed: ("suspending", "consent"),
+    the_budget_is_ignored: ("suspending", "RAM"),
 }
 if SOAK:
     PLANTED[no_sync_at_start_up] = ("disk", "kept")  # it takes two faults in a row, and so many seeds
     PLANTED[begin_never_comes] = ("bookings", "drains")  # it takes the whole calm
+    PLANTED[a_restart_drops_the_moves] = ("suspending", "drains")  # and so does this
 
 
 @pytest.mark.parametrize("plant", PLANTED)

@@ -88,7 +88,7 @@ class Tenure:
     in_doubt: bool = False  # no daemon can know that it was not cut short
     home: int | None = None  # its GPU, if it got exactly one
     is_away: bool = False  # it is suspended, and `gpus` is empty
-    is_hindered: bool = False  # the driver or a caller has failed it
+    is_hindered: bool = False  # a move of its state has met a fault
     state_is_lost: bool = False  # by a restore that failed
 
     @property

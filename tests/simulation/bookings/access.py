@@ -8,6 +8,9 @@
 
 A promise lapses if the clock is set, the booking is changed or lent, or it must leave a GPU that has gone wrong.
 After a delay (delays.py), a job still gets its whole grace period.
+
+A job that agreed to be suspended has left once it is. The promise lapses if it turns out that it cannot be, and such a
+job is excused once a move of its state has met a fault.
 """
 
 import math
@@ -19,6 +22,7 @@ from tests.simulation.bookings.calendar import end_of
 GRACE, HORIZON, NO_SHOW = 2, 6, 3  # settings
 SLACK = 0.3  # for the daemon's own steps
 NOTICE = GRACE + 1  # how long before a booking a preemptible job is told to go
+MOVES = 4  # for a job's state to come back from RAM, and go there again
 PROMPTLY = 1.0  # well within `poll`, so that a late timer shows
 READING_AGE = 10  # the most by which the daemon's knowledge of a GPU is behind
 
@@ -86,6 +90,9 @@ class Access:
         watch.has_since = {index: watch.has_since.get(index, now) for index in view["gpus"]}
         if not view["at_risk"] and view["begins"] - wall <= HORIZON:
             watch.promised = True
+        elif watch.promised and self._world.theme.suspends and view["kind"] == "booking":
+            suspensions = self._world.witness.suspensions
+            watch.promised = not any(map(suspensions.cannot_be_suspended_now, self._tenures_on(view)))
 
     def _tenures_on(self, view):
         return [tenure for tenure in self._world.witness.tenures if not tenure.gpus.isdisjoint(view["gpus"])]
@@ -109,6 +116,8 @@ class Access:
             self._reached["job is in a booking's way"] += 1
             if not view["at_risk"]:
                 self._require(False, "booked", f"{tenure} is on the GPUs of {view}, which is not at risk")
+            if tenure.is_hindered:
+                continue
             # A stranger may be adopted at any time. A crash forgets an ending that the disk had no room for.
             if watch.promised and order.kind != "adopt" and not order.end_forgotten:
                 could_act = self._delays.last()
@@ -118,7 +127,8 @@ class Access:
             else:
                 continue
             spared = [proc for proc in tenure.procs if proc.alive and not proc.had_sigkill]
-            if spared and now > max(begins, could_act + NOTICE) + SLACK:
+            may_move = self._world.witness.suspensions.may_move(tenure)
+            if spared and now > max(begins, could_act + NOTICE + (MOVES if may_move else 0)) + SLACK:
                 self._require(False, "booked", f"{spared} of {tenure} are still on the GPUs of {view}")
 
     def check_start(self, tenure):

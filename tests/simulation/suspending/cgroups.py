@@ -34,6 +34,7 @@ class Cgroups:
             return
         if self.filters_fail:
             self._world.trace.event("filter fails", group.name)
+            self._world.witness.suspensions.fence_fails(group)
             raise OSError(errno.ENOMEM, "Cannot allocate memory")
         group.is_shut = is_shut
         self._world.trace.event("fence is shut" if is_shut else "fence is opened", group.name)
@@ -59,6 +60,7 @@ class Cgroups:
         if not self.ram_is_short:
             return None
         self._world.trace.event("no RAM for a save")
+        self._world.witness.suspensions.hindered(self._world.kernel.procs.get(lease.command.pid))
         return "the machine has no RAM to spare"
 
     def raise_ram_limit(self, lease, limit):

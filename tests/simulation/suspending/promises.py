@@ -31,7 +31,7 @@ class Suspensions:
         self._world, self._reached = world, world.trace.reached
         self.proofs, self.lending = Proofs(world.agenda), Lending(world, self)
         self.asked_for = set()  # the ids of the jobs that somebody tried to suspend by hand
-        self.put_off = set()  # the tenures whose last resume ended with the fence shut again
+        self.put_off = set()  # the tenures whose last resume was called off
         self._absences = {}  # by tenure
         self._readings = deque(maxlen=2)  # the daemon may not have taken in the last one yet
         self._known_lost = set()  # the contexts whose failed restore the daemon has heard of
@@ -60,6 +60,14 @@ class Suspensions:
         has_one_gpu = demand.get("gpus_max", demand.get("gpus")) == 1 and not tenure.shares
         is_fenced = tenure.is_contained and self._group_of(tenure) is not None
         return bool(has_consent and has_one_gpu and is_fenced and self.proofs.may_have_held_since(since))
+
+    def may_move(self, tenure):
+        return tenure.job in self.asked_for or self.may_be_suspended(tenure, since=tenure.asked_at)
+
+    def cannot_be_suspended_now(self, tenure):
+        """It agreed to that, but `show` names something in the way, such as a second process or the budget."""
+        view = self.view_of(tenure)
+        return bool(view and view["cannot_suspend"])
 
     def seconds_away(self, tenure):
         """What must not count against its time limit."""
@@ -109,6 +117,12 @@ class Suspensions:
                 self.put_off.add(tenure)
             self._check_consent(tenure)
             self._leaves(tenure)
+
+    def fence_fails(self, group):
+        for tenure in self._world.witness.tenures:
+            if self._group_of(tenure) is group:
+                tenure.is_hindered = True
+                self.put_off.add(tenure)
 
     def restore_begins(self, context):
         self._returns(context.proc.tenure)

@@ -27,6 +27,3 @@ class Proofs:
         failures = [report for report in self._reports if not report.has_passed and report.confirmed_at <= moment]
         last_failure = max((report.sent_at for report in failures), default=-math.inf)
         return any(report.has_passed and report.confirmed_at >= last_failure for report in self._reports)
-
-    def may_have_failed_since(self, moment):
-        return any(not report.has_passed and report.confirmed_at >= moment for report in self._reports)
