@@ -15,8 +15,8 @@ def choose_demand(rng):
     program = rng.choice((train, train, notebook))
     demand = {"gpus": 1}
     for chance, more in (
-        (0.75, {"suspendable": True}),
-        (0.3, {"time": rng.uniform(2, 12)}),
+        (0.65, {"suspendable": True}),
+        (0.4, {"time": rng.uniform(3, 10)}),
         (0.2, {"preemptible": True}),
         (0.2, {"ram": GIB}),
         (0.7 if program is notebook else 0, {"idle": 1.0}),

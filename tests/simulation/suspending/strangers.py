@@ -4,7 +4,7 @@ from gpuctl.protocol.units import GIB
 from tests.simulation.keepers import sleep
 from tests.simulation.users import USERS
 
-CHANCE = 0.15  # at each resume
+CHANCE = 0.25  # at each resume
 
 
 class Strangers:
@@ -16,7 +16,7 @@ class Strangers:
         world = self._world
         tenures = [proc.tenure for proc in world.kernel.members(group.name) if proc.tenure]
         if tenures and world.rng.random() < CHANCE:
-            world.agenda.after(world.rng.choice((0, 0, 0.1)) * world.rng.random(), self.come_to, tenures[0].home)
+            world.agenda.after(world.rng.choice((0, 0, 0, 0.1)) * world.rng.random(), self.come_to, tenures[0].home)
 
     def come_to(self, index):
         """It takes all of the memory that is left, or a little."""
@@ -28,4 +28,4 @@ class Strangers:
         stranger.gpu_memory = free if world.rng.random() < 0.7 else min(free, GIB)
         world.trace.event("stranger comes", stranger)
         world.gpus.enter(stranger, [index])
-        world.kernel.run(stranger, sleep(world, world.rng.uniform(0.5, 5)))
+        world.kernel.run(stranger, sleep(world, world.rng.uniform(0.5, 3)))
