@@ -1,30 +1,21 @@
-"""Whatever values the verbs of the calendar are sent, the daemon answers or refuses, goes on, and starts again.
+"""Whatever values the verbs of the calendar are sent, the daemon answers or refuses, goes on, and starts again."""
 
-The daemon is the simulation's (tests/simulation), with no faults and no other clients.
-"""
-
-import math
 from contextlib import contextmanager
 
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuctl.protocol import wire
+from tests.fuzz.live_daemon import FLOATS, INTEGERS, MEMBER, TEXTS, call, check_restart, let_pass, requests
 from tests.simulation import seams
-from tests.simulation.clock import Crash
-from tests.simulation.users import ADMIN, USERS
+from tests.simulation.users import ADMIN
 from tests.simulation.world import World
 from tests.support.effort import examples
 
-NOW, MEMBER = 1.8e9, USERS[1]
-_FLOATS = [math.nan, math.inf, -math.inf, 1.7e308, -1.7e308, 1e18, -1.0, 0.0, 5e-324]
-_INTEGERS = [0, -1, 1 << 31, (1 << 63) - 1, -(1 << 63), (1 << 64) - 1]
-_TEXTS = ["", " ", "\0", "-1", "9" * 5000, "²", "\ufdd0@" + "9" * 5000 + "\ufdd1", "\ufdd0", "\n\x1b[2J"]
-
-times = st.sampled_from([*_FLOATS, *_INTEGERS, NOW - 30, NOW + 1, NOW + 5, NOW + 9, NOW + 3e8, NOW + 1e11])
-lengths = st.sampled_from([*_FLOATS, *_INTEGERS, 1, 3e8])
-numbers = st.sampled_from([*_INTEGERS, 1, 2])
-texts = st.sampled_from([*_TEXTS, "0", "1", "GPU-", "H100", f"user{MEMBER}"])
+NOW = 1.8e9
+times = st.sampled_from([*FLOATS, *INTEGERS, NOW - 30, NOW + 1, NOW + 5, NOW + 9, NOW + 3e8, NOW + 1e11])
+lengths = st.sampled_from([*FLOATS, *INTEGERS, 1, 3e8])
+numbers = st.sampled_from([*INTEGERS, 1, 2])
+texts = st.sampled_from([*TEXTS, "0", "1", "GPU-", "H100", f"user{MEMBER}"])
 names = st.lists(texts, max_size=2) | st.just(["0"] * 5000)
 _GPUS = {"gpus": numbers, "gpu_ids": names, "types": names}
 _PERIOD = {"begins": times, "ends": times}
@@ -52,37 +43,6 @@ VERBS = {
 }
 
 
-@st.composite
-def requests(draw):
-    """Only a field or two is hostile, or the first check would refuse them all."""
-    verb = draw(st.sampled_from(list(VERBS)))
-    sound, hostile = VERBS[verb]
-    chosen = draw(st.lists(st.sampled_from(list(hostile)), min_size=1, max_size=2))
-    return draw(st.sampled_from([ADMIN, ADMIN, MEMBER])), verb, sound | {name: draw(hostile[name]) for name in chosen}
-
-
-def let_pass(world, seconds):
-    until = world.agenda.now + seconds
-    while world.agenda.now < until:
-        try:
-            world.agenda.step()
-        except Crash:
-            world.host.daemon_died()
-    assert world.witness.broken is None
-
-
-def call(world, uid, verb, fields):
-    end = world.host.listener.connect(world.kernel, world.kernel.spawn("gpuctl", uid))
-    end.deliver(wire.encode({"v": wire.VERSION, "verb": verb, **fields}))
-    deadline = world.agenda.now + 10
-    while (reply := wire.take(end.answers, wire.MAX_REPLY)) is None:
-        assert world.agenda.now < deadline
-        let_pass(world, 1e-6)
-    end.close()
-    assert "ok" in reply or reply["error"]["code"] != "internal"
-    return reply
-
-
 @contextmanager
 def daemon_with_a_booking_and_a_job():
     """No keeper can be forked, so that every job goes on waiting."""
@@ -108,7 +68,7 @@ def test_each_request_is_accepted_before_it_is_spoilt():
 
 
 @examples(40)
-@given(st.lists(requests(), min_size=3, max_size=8))
+@given(st.lists(requests(VERBS), min_size=3, max_size=8))
 @example([(ADMIN, "reserve", {"key": "new", "begins": NOW + 4, "ends": -1.7e308})])
 @example([(ADMIN, "update_reservation", {"id": 1, "begins": 1.7e308, "time": 1.7e308})])
 def test_hostile_values_are_refused_or_do_no_harm(sent):
@@ -118,7 +78,4 @@ def test_hostile_values_are_refused_or_do_no_harm(sent):
         let_pass(world, 8)
         for verb in ("ls", "reservations", "limits"):
             assert "ok" in call(world, MEMBER, verb, {})
-        stopped = world.host.daemon
-        world.host.terminate(then=world.host.start)  # the host checks that the state is the same afterwards
-        let_pass(world, 5)
-        assert world.host.daemon not in (None, stopped)
+        check_restart(world)

@@ -1,33 +1,25 @@
 """Whatever the journal and the snapshot hold, they load or are refused, and a repair leaves what loads."""
 
 import functools
-import os
-import struct
-import tempfile
-import zlib
-from contextlib import contextmanager, suppress
 from copy import deepcopy
-from pathlib import Path
 from typing import get_args, get_type_hints
 
 import msgpack
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from gpuctl.protocol.wire import Refusal
 from gpud.core import events
 from gpud.core.state import records
 from gpud.core.state.apply import apply_record
 from gpud.core.state.durable import Snapshot, State
 from gpud.core.state.model import Batch, GpuProcess, Job, Process, Span, Sweep
-from gpud.store import frames, recovery, repair
-from gpud.store.folder import Folder
-from gpud.store.store import Store
+from gpud.store import frames, recovery
 from tests.fuzz.shapes import anything, damaged, fitting, spoilt
+from tests.fuzz.state_files import file_of, folder_of, read_and_repair, record_of
 from tests.support.effort import examples
 from tests.support.story import Machine, booker
 
-MARKER, BASE = b"fuzzmark", 10  # the snapshot holds so many records
+BASE = 10  # the snapshot holds so many records
 CALENDAR_FIELDS = ("bookings", "next_booking", "unleased")
 
 
@@ -73,46 +65,9 @@ def snapshot_frames():
     return [[frame.seq, frame.body] for frame in frames.scan(recovery.pack_snapshot(BASE, history()[1][BASE]))]
 
 
-def file_of(payloads):
-    """Each checksum is right. Bytes go in as they are, and all else as msgpack."""
-    bodies = [payload if isinstance(payload, bytes) else msgpack.packb(payload) for payload in payloads]
-    heads = [MARKER + struct.pack(">II", len(body), zlib.crc32(body)) for body in bodies]
-    return frames.header(MARKER) + b"".join(map(bytes.__add__, heads, bodies))
-
-
-@contextmanager
 def folder_with(journal=None, snapshot=None):
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as path:
-        folder = Folder(Path(path))
-        folder.journal.write_bytes(file_of(journal_frames()) if journal is None else journal)
-        folder.snapshot.write_bytes(file_of(snapshot_frames()) if snapshot is None else snapshot)
-        yield folder
-
-
-def load(folder):
-    store = Store(folder.path)
-    store.close()
-    return store.state
-
-
-def read_and_repair(folder):
-    """The state before the repair, or None if it was refused."""
-    with suppress(Refusal):
-        list(repair.json_lines(folder))
-    try:
-        state = load(folder).snapshot()
-    except Refusal:
-        state = None
-    try:
-        repair.repair(folder, now=0)
-    except Refusal as refusal:
-        assert "newer gpud" in refusal.hint  # noqa: PT017
-        return state
-    jobs = load(folder).leased.values()
-    for uuid in {hold.uuid for job in jobs for hold in job.gpus}:
-        holders = [job for job in jobs if any(hold.uuid == uuid for hold in job.gpus)]
-        assert len(holders) == 1 or all(job.spec.demand.share for job in holders)
-    return state
+    journal = file_of(journal_frames()) if journal is None else journal
+    return folder_of(journal, file_of(snapshot_frames()) if snapshot is None else snapshot)
 
 
 def test_the_undamaged_files_load():
@@ -139,10 +94,6 @@ def test_a_damaged_journal_gives_a_state_that_once_was_or_is_refused(journal):
 def test_a_damaged_snapshot_is_whole_or_is_refused(snapshot):
     with folder_with(snapshot=snapshot) as folder:
         assert read_and_repair(folder) in (None, history()[1][-1])
-
-
-def record_of(kind):
-    return fitting(kind).map(lambda fields: {"record": records._TAGS[kind], **fields})
 
 
 any_record = st.one_of(*map(record_of, get_args(records.Record)))

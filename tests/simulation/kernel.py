@@ -164,9 +164,10 @@ class Kernel:
         if (proc := self.procs.get(pid)) is None:
             return None
         caught = "4000" if proc.lingers or proc.saves else "0"  # SIGTERM
-        ram = 1024 + (proc.saved_memory >> 10)
+        kib = 1024 + (proc.saved_memory >> 10)
+        ram = f"VmRSS: {kib} kB\nRssAnon: {kib} kB"
         return {
-            "status": f"\nUid: {proc.uid} {proc.uid} {proc.uid}\nVmRSS: {ram} kB\nRssAnon: {ram} kB\nSigCgt: {caught}\n",
+            "status": f"\nUid: {proc.uid} {proc.uid} {proc.uid}\n{ram}\nSigCgt: {caught}\n",
             "wchan": "0",
             "cgroup": f"0::{proc.cgroup}\n",
             "environ": f"GPUD_JOB_KEY={proc.key}\0",
