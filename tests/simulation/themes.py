@@ -70,7 +70,7 @@ _SUSPENDING_FAULTS = {
     suspending_faults.calls_fail: 4,
     suspending_faults.calls_hang: 2,
     suspending_faults.ram_is_short: 2,
-    suspending_faults.filters_fail: 1,
+    suspending_faults.filters_fail: 2,
 }
 THEMES = {
     "everything": _EVERYTHING,

@@ -18,8 +18,15 @@ _STEPS = {
     "Unlock": (LOCKED, RUNNING),
 }
 _ERRORS = {"GetState": REFUSED, "Lock": NOT_READY, "Checkpoint": NOT_SUPPORTED, "Restore": REFUSED, "Unlock": REFUSED}
+_FAILING = {
+    "GetState": 0.1,
+    "Lock": 0.2,
+    "Checkpoint": 0.5,
+    "Restore": 0.5,
+    "Unlock": 0.6,
+}  # the chances, in a bad spell
 _SECONDS_PER_GIB = {"Checkpoint": 0.8, "Restore": 0.3}  # at most
-_HANGS = (3, 3, 15, 70)  # seconds; the daemon waits 12 for most calls, and a minute for a move
+_HANGS = (3, 15, 15, 70)  # seconds; the daemon waits 12 for most calls, and a minute for a move
 FROZEN_SECONDS = 0.1  # between looks at a frozen target
 
 
@@ -92,7 +99,7 @@ class Driver:
 
     def _take_next(self, context):
         world, delay = self._world, 0
-        if self.hangs and world.rng.random() < 0.3:
+        if self.hangs and world.rng.random() < (0.1 if context.at_work_on == "GetState" else 0.5):
             world.trace.event("call hangs", f"{context.at_work_on} on {context.proc}")
             delay = world.rng.choice(_HANGS)
             world.witness.suspensions.hindered(context.proc)
@@ -124,7 +131,7 @@ class Driver:
                 return NOT_SUPPORTED
             if context.card.free_memory < context.proc.gpu_memory:
                 return OUT_OF_MEMORY
-        if context.card.lost or (self.fails and self._world.rng.random() < 0.3):
+        if context.card.lost or (self.fails and self._world.rng.random() < _FAILING[name]):
             return _ERRORS[name]
         return 0
 

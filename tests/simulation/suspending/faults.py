@@ -8,11 +8,11 @@ MOST_LOOKS = 80
 
 
 def calls_fail(world):
-    faults.spell(world, "calls fail", world.driver, "fails", 5)
+    faults.spell(world, "calls fail", world.driver, "fails", 10)
 
 
 def calls_hang(world):
-    faults.spell(world, "calls hang", world.driver, "hangs", 3)
+    faults.spell(world, "calls hang", world.driver, "hangs", 6)
 
 
 def ram_is_short(world):
@@ -20,7 +20,7 @@ def ram_is_short(world):
 
 
 def filters_fail(world):
-    faults.spell(world, "filters fail", world.cgroups, "filters_fail", 4)
+    faults.spell(world, "filters fail", world.cgroups, "filters_fail", 8)
 
 
 def _kill(world, proc):
