@@ -4,7 +4,7 @@ A job is away from its GPU once its state is in RAM or its fence is shut. It is 
 begins. Its tenure has no GPUs meanwhile, so the witness's other promises hold across a suspension as they stand.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from gpud.server import views
@@ -23,7 +23,12 @@ class Absences:
     settled: float = 0  # up to when it last ran again
     unsettled: float = 0
     since: float | None = None
-    callers: int = 0  # since it last came back; a second one means that the move got stuck
+    callers: int = 0  # since it last ran; each way takes one
+    met_a_fault: bool = False  # since then
+
+    @property
+    def may_be_stuck(self):
+        return self.met_a_fault or self.callers > 2
 
 
 class Suspensions:
@@ -32,7 +37,7 @@ class Suspensions:
         self.proofs, self.lending = Proofs(world.agenda), Lending(world, self)
         self.asked_for = set()  # the ids of the jobs that somebody tried to suspend by hand
         self.put_off = set()  # the tenures whose last resume was called off
-        self._absences = {}  # by tenure
+        self._absences = defaultdict(Absences)  # by tenure
         self._readings = deque(maxlen=2)  # the daemon may not have taken in the last one yet
         self._known_lost = set()  # the contexts whose failed restore the daemon has heard of
         self._looked = None
@@ -71,15 +76,15 @@ class Suspensions:
 
     def seconds_away(self, tenure):
         """What must not count against its time limit."""
-        absences = self._absences.get(tenure, Absences())
-        if absences.since is None:
+        absences = self._absences[tenure]
+        if absences.since is None or absences.may_be_stuck:
             return absences.settled
         return absences.settled + absences.unsettled + self._world.agenda.now - absences.since
 
     def _leaves(self, tenure):
         if not tenure.is_away:
             tenure.is_away, tenure.gpus = True, set()
-            self._absences.setdefault(tenure, Absences()).since = self._world.agenda.now
+            self._absences[tenure].since = self._world.agenda.now
             self.lending.begin_anew(tenure.home)
 
     def _returns(self, tenure):
@@ -88,7 +93,7 @@ class Suspensions:
         tenure.is_away, tenure.gpus = False, {tenure.home}
         absences = self._absences[tenure]
         absences.unsettled += self._world.agenda.now - absences.since
-        absences.since, absences.callers = None, 0
+        absences.since = None
         if not self._is_held_by_driver(tenure):
             self._settle(absences)
         self.put_off.discard(tenure)
@@ -96,9 +101,9 @@ class Suspensions:
         self._world.witness.check_return(tenure)
 
     def _settle(self, absences):
-        if absences.callers <= 1:
+        if not absences.may_be_stuck:
             absences.settled += absences.unsettled
-        absences.unsettled = 0
+        absences.unsettled, absences.callers, absences.met_a_fault = 0, 0, False
 
     def _is_held_by_driver(self, tenure):
         return any(self._world.driver.state_of(proc) != RUNNING for proc in tenure.procs)
@@ -121,7 +126,7 @@ class Suspensions:
     def fence_fails(self, group):
         for tenure in self._world.witness.tenures:
             if self._group_of(tenure) is group:
-                tenure.is_hindered = True
+                self.hindered(tenure.procs[0])
                 self.put_off.add(tenure)
 
     def restore_begins(self, context):
@@ -132,12 +137,12 @@ class Suspensions:
         if context.state == SAVED:
             self._leaves(tenure)
             self._check_ram(context)
-        elif context.state == RUNNING and (absences := self._absences.get(tenure)):
-            self._settle(absences)
+        elif context.state == RUNNING:
+            self._settle(self._absences[tenure])
 
     def hindered(self, proc):
         if proc and proc.tenure:
-            proc.tenure.is_hindered = True
+            proc.tenure.is_hindered = self._absences[proc.tenure].met_a_fault = True
 
     def call_fails(self, context):
         self.hindered(context.proc)
@@ -147,7 +152,7 @@ class Suspensions:
         self._readings.append((taken_at, reading))
 
     def caller_starts(self, caller):
-        if caller.target and caller.target.tenure in self._absences:
+        if caller.target and caller.target.tenure:
             self._absences[caller.target.tenure].callers += 1
 
     def call_is_asked_for(self, caller, name):
