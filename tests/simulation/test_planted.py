@@ -257,12 +257,12 @@ PLANTED = {
     the_limit_runs_on: ("suspending", "time stops"),
     lending_to_anyone: ("suspending", "lent"),
     no_consent_is_needed: ("suspending", "consent"),
-    the_budget_is_ignored: ("suspending", "RAM"),
 }
 if SOAK:
     PLANTED[no_sync_at_start_up] = ("disk", "kept")  # it takes two faults in a row, and so many seeds
     PLANTED[begin_never_comes] = ("bookings", "drains")  # it takes the whole calm
     PLANTED[a_restart_drops_the_moves] = ("suspending", "drains")  # and so does this
+    PLANTED[the_budget_is_ignored] = ("suspending", "RAM")  # few runs fill it
 
 
 @pytest.mark.parametrize("plant", PLANTED)
