@@ -4,6 +4,7 @@ Without --gate it then obeys lines on stdin, until that ends:
 
     check   reads the memory back, and prints "ok" or "corrupt"
     ping    prints "pong", with no CUDA call
+    open    tries to open the file that is named after it, and prints "allowed" or "denied"
     fork    forks a child that only waits, as a loader's worker does, and prints its pid
     exit    exits with 0
 
@@ -80,17 +81,27 @@ class Memory:
 
 def obey(memory):
     for line in sys.stdin:
-        order = line.strip()
+        order, _, file = line.strip().partition(" ")
         if order == "check":
             threading.Thread(target=memory.check).start()
         elif order == "ping":
             say("pong")
+        elif order == "open":
+            say("allowed" if may_open(file) else "denied")
         elif order == "fork":
             fork_a_worker()
         elif order == "exit":
             os._exit(0)
         else:
             sys.exit(f"unknown order: {order}")
+
+
+def may_open(node):
+    try:
+        os.close(os.open(node, os.O_RDONLY))
+    except OSError as error:
+        return not isinstance(error, PermissionError)  # no driver answers a test's node
+    return True
 
 
 def fork_a_worker():
