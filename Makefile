@@ -8,10 +8,10 @@ try: ## A few jobs compete for GPUs under a private daemon
 	@tools/try
 
 test: setup ## The daemon and the client, with real processes and no GPU
-	$(BIN)/pytest -n 4 --ignore tests/simulation --ignore tests/fuzz $(ARGS)
+	$(BIN)/pytest -n 4 --ignore tests/simulation --ignore tests/fuzz --ignore tests/crashes $(ARGS)
 
-test-faults: setup ## The seeded simulation of crashes and failing disks, and the fuzz tests
-	$(BIN)/pytest -n 2 tests/simulation tests/fuzz $(ARGS)
+test-faults: setup ## The seeded simulation of crashes and failing disks, the fuzz tests, and real crashes while suspending
+	$(BIN)/pytest -n 4 tests/simulation tests/fuzz tests/crashes $(ARGS)
 
 soak: setup ## A million events of simulated faults, and the fuzz tests at length
 	SOAK=1 $(BIN)/pytest -s --timeout 3600 tests/simulation tests/fuzz tests/store tests/core $(ARGS)
