@@ -14,6 +14,7 @@ from pathlib import Path
 
 from gpuctl.protocol.units import format_time
 from gpuctl.protocol.wire import Refusal
+from gpud.core.state import lifecycle
 from gpud.core.state.model import Job
 from gpud.host.process import pidfd, procfs
 from gpud.host.process.tree import Tree
@@ -72,7 +73,10 @@ async def _stop(job: Job) -> None:
 
     now = procfs.now().uptime
     kill_at = now + job.lease.grace if job.kill_at is None else max(now, job.kill_at)  # it may be ending already
-    log.info("ending job %s, which has %s to save its work", job.ref, format_time(kill_at - now))
+    if lifecycle.is_suspended(job):
+        log.info("ending job %s, which is suspended and has %s, but no GPU", job.ref, format_time(kill_at - now))
+    else:
+        log.info("ending job %s, which has %s to save its work", job.ref, format_time(kill_at - now))
     processes = Tree(job)
     await processes.terminate()
     if not await processes.await_end(lambda: kill_at, KILL_SECONDS):
