@@ -5,12 +5,13 @@ from pathlib import Path
 import pytest
 
 from tests.support import images
-from tests.support.driver import Driver
+from tests.support.driver import CUDA_JOB, Driver
 from tests.support.harness import need_cgroups, need_program
 from tests.system import image, packages
 from tests.system.box import Box
 
 MINORS = (2, 0, 3, 1)  # by index: GPU 0 is /dev/nvidia2
+CUDA_COMMAND = "python3 -IS /usr/local/lib/cuda_job.py"
 # Prints the minor of each GPU that it may open. With no driver, an allowed open fails with another error.
 OPENS = """#!/bin/sh
 cat /dev/nvidiactl 2>&1 | grep -q 'not permitted' && exit 1
@@ -35,15 +36,17 @@ def package(release):
 
 
 def add_gpus(root, nvml_library):
-    """Put the stand-in driver and `opens` into a file system."""
-    for folder in ("usr/lib", "usr/local/bin"):
+    """Put the stand-in driver, its job and `opens` into a file system."""
+    for folder in ("usr/lib", "usr/local/bin", "usr/local/lib"):
         (root / folder).mkdir(parents=True, exist_ok=True)
-    shutil.copy(nvml_library / "libnvidia-ml.so.1", root / "usr/lib")
+    for library in ("libnvidia-ml.so.1", "libcuda.so.1"):
+        shutil.copy(nvml_library / library, root / "usr/lib")
+    shutil.copy(CUDA_JOB[-1], root / "usr/local/lib")
     (root / "usr/local/bin/opens").write_text(OPENS)
     (root / "usr/local/bin/opens").chmod(0o755)
     driver = Driver(root / "var/lib/nvml", None, len(MINORS))
     for index, minor in enumerate(MINORS):
-        driver.set(index, minor=minor)
+        driver.set(index, minor=minor, node=f"/dev/nvidia{minor}")
     return driver
 
 

@@ -6,7 +6,7 @@ from tests.support import images
 
 PACKAGES = (
     "systemd,systemd-sysv,dbus,dbus-user-session,libpam-systemd,python3-venv,login,procps,man-db,"
-    "openssh-server,openssh-client,keyutils,iproute2,kmod"
+    "openssh-server,openssh-client,keyutils,iproute2,kmod,sudo"
 )
 PEOPLE = ("alice", "bob")
 # These would change the host's kernel, or want a console or a network.
