@@ -47,6 +47,14 @@ def test_cancel_with_the_gpu_lent_says_that_the_job_cannot_save(site):
     site.await_empty()
 
 
+def test_a_cancelled_job_is_thawed_but_kept_off_the_gpu_that_it_has_lent(site):
+    job = site.start().run(command=["sh", "-c", 'trap "" TERM; exec "$@"', "sh", *site.command()])
+    job.suspend()
+    site.queue_borrower().await_start()
+    job.request("cancel")
+    assert job.ask(f"open {site.driver.node(0)}") == "denied"
+
+
 def test_cancel_by_force_does_not_resume_the_job(site):
     job = site.start().submit()
     job.suspend()
