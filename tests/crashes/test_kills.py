@@ -90,6 +90,12 @@ class Held:
         self.borrower.finish()
         self.site.await_empty()
 
+    def assert_gpu_is_handed_on(self):
+        view = self.job.await_end()
+        assert (view["state"], view["reason"], view["suspension"]) == ("failed", "killed by SIGKILL", None)
+        self.borrower.await_start().finish()
+        self.site.await_empty()
+
 
 @pytest.fixture(params=list(points()), ids=str)
 def held(site, request):
@@ -144,13 +150,17 @@ def test_the_caller(held):
         held.assert_job_is_unharmed()
 
 
-def test_the_job(site, held):
+def test_the_job(held):
     os.kill(held.job.pid, signal.SIGKILL)
-    view = held.job.await_end()
-    assert (view["state"], view["reason"], view["suspension"]) == ("failed", "killed by SIGKILL", None)
-    held.borrower.await_start().finish()
+    held.assert_gpu_is_handed_on()
     until(lambda: not alive(held.caller), "the caller to be ended")
-    site.await_empty()
+
+
+def test_the_job_while_the_daemon_is_away(site, held):
+    site.gpud.kill()
+    os.kill(held.job.pid, signal.SIGKILL)
+    site.gpud.start()
+    held.assert_gpu_is_handed_on()
 
 
 def test_the_daemon_while_the_job_is_suspended(site):
