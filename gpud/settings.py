@@ -31,7 +31,7 @@ DEFAULT_SUSPEND_RAM = 50  # percent
 OVERTAKE_WITH_SLICING = 5 * 86400.0
 
 
-def _part_of_ram(percent: float) -> int:
+def part_of_ram(percent: float) -> int:
     return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * percent / 100)
 
 
@@ -64,7 +64,7 @@ class Settings:
     idle: Idle = field(default_factory=Idle)
     reservations: BookingRules = field(default_factory=BookingRules)
     short: ShortLane = field(default_factory=ShortLane)
-    suspend: SuspendRules = field(default_factory=lambda: SuspendRules(ram=_part_of_ram(DEFAULT_SUSPEND_RAM)))
+    suspend: SuspendRules = field(default_factory=lambda: SuspendRules(ram=part_of_ram(DEFAULT_SUSPEND_RAM)))
     resources: dict[str, int] = field(default_factory=dict)
     limits: Limits = field(default_factory=Limits)
     user_limits: dict[str, Limits] = field(default_factory=dict)
@@ -72,7 +72,7 @@ class Settings:
 
     @property
     def policy(self) -> Policy:
-        ram = self.ram or _part_of_ram(100)
+        ram = self.ram or part_of_ram(100)
         usual_overtake = OVERTAKE_WITH_SLICING if self.suspend.jobs == "all" else Policy.overtake
         return Policy(
             self.gpus,
@@ -186,7 +186,7 @@ def _ram_budget(value: object) -> int:
     written = str(value).strip()
     if re.fullmatch(r"[0-9.]+", written) and written != "0":
         raise Refusal(f"{value!r} could be a percentage or a size", 'write one such as "50%" or "200G"')
-    return _part_of_ram(_percent(written)) if written.endswith("%") else size(written)
+    return part_of_ram(_percent(written)) if written.endswith("%") else size(written)
 
 
 _TABLES = ("share", "idle", "resources", "limits", "reservations", "short", "suspend")

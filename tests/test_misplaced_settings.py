@@ -94,3 +94,12 @@ def test_a_misplaced_key_of_a_simulated_machine(tmp_path, text, hint):
 def test_a_resource_may_keep_a_name_that_became_a_setting_later(tmp_path):
     (file := tmp_path / "gpud.toml").write_text("[resources]\njobs = 4\nslice = 2\n")
     assert settings_review.doubts(file, settings.load(file)) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "words"), [('ram = "900T"', "more than this machine's"), ('slice = "9h"', "longer than max_wait")]
+)
+def test_suspend_rules_that_can_hardly_be_meant_get_a_note(tmp_path, line, words):
+    (file := tmp_path / "gpud.toml").write_text(f"[suspend]\n{line}\n")
+    (doubt,) = settings_review.doubts(file, settings.load(file))
+    assert (doubt.level, words in doubt.text, "line 2" in doubt.text) == ("note", True, True)

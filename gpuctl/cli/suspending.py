@@ -125,6 +125,9 @@ def _await_running(ref: JobRef, reply: Moved) -> None:
         _tell_resuming(ref, reply)
         return
     job = _follow(ref, reply["job"], lambda job: text.step(job) is None)
+    if job["attempt"] != reply["job"]["attempt"] or job["state"] == "queued":
+        what = f"cannot resume job {ref}: its saved state is lost, and it starts again from the beginning"
+        raise Refusal(what, f"see why with `gpuctl show {ref}`")
     if job["state"] != "running":
         raise _ended("resume", ref, job)
     terminal.say(f"job {ref} runs again")

@@ -57,7 +57,11 @@ class Demand(_DemandExtras):
     signal_before: float | None
 
 
-class Tasks(TypedDict):
+class _TasksExtras(TypedDict, total=False):
+    suspended: int  # of those that count as running
+
+
+class Tasks(_TasksExtras):
     """A sweep's progress. Slurm's listing has only live tasks, so there the counts of ended ones are None."""
 
     total: int | None

@@ -75,7 +75,8 @@ def _suspending(rules: SuspendRules | None) -> list[list[str]]:
     return [
         *rows,
         ["time slices", f"a job runs for at least {format_time(rules['slice'])} before it makes way"],
-        ["", f"a job that has made way has its turn again after {format_time(rules['max_wait'])}"],
+        ["", f"its GPU is then lent to no job for over {format_time(rules['max_wait'])}"],
+        ["idle jobs", "lend their GPU for a borrower's whole --time"],
         ["saved state", f"may take {format_size(rules['ram'])} of RAM, and takes {format_size(rules['ram_used'])} now"],
     ]
 

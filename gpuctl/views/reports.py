@@ -45,6 +45,12 @@ def _csv(columns: list[str], rows: list[dict[str, Any]]) -> str:
     return out.getvalue()
 
 
+def _last_gpus(job: Job) -> list[int]:
+    """A job that ended while it was suspended had none at its end."""
+    suspensions = job.get("suspensions")
+    return job["gpus"] or (suspensions[-1]["gpus"] if suspensions else [])
+
+
 def _shown(value: float | None, show: Any) -> str:
     return "-" if value is None else str(show(value))
 
@@ -56,7 +62,7 @@ def history_table(jobs: list[Job], width: int) -> str:
         ended = job["ended"] or 0
         time = format_time(int(ran(job, ended))) if job["started"] else "-"
         what = f"[{count(job['tasks']['total'] or 0, 'task')}] {title(job)}" if job["tasks"] else title(job)
-        when, gpus, use = moment(ended)[5:16], commas(job["gpus"]) or "-", gpu_use(job)
+        when, gpus, use = moment(ended)[5:16], commas(_last_gpus(job)) or "-", gpu_use(job)
         rows.append([ref(job), job["user"], state, when, time, gpus, _shown(use, "{:.0%}".format), what[: 2 * width]])
     return "\n".join(table(rows, width, right=(4, 6))) + "\n"
 

@@ -145,6 +145,12 @@ def gpu_use(job: Job) -> float | None:
 def progress(tasks: Tasks) -> str:
     if tasks["total"] is None:  # Slurm lists only the live ones
         return f"{tasks['running']} running, {tasks['waiting']} waiting"
-    counts = {"failed": tasks["failed"], "cancelled": tasks["cancelled"], "running": tasks["running"]}
+    suspended = tasks.get("suspended", 0)
+    counts = {
+        "failed": tasks["failed"],
+        "cancelled": tasks["cancelled"],
+        "running": tasks["running"] - suspended,
+        "suspended": suspended,
+    }
     others = [f"{number} {state}" for state, number in counts.items() if number]
     return ", ".join([f"{tasks['done']}/{tasks['total']} done", *others])

@@ -8,7 +8,7 @@ from gpud.core.bookings import phases
 from gpud.core.effects import Effect
 from gpud.core.jobs import launch_failures
 from gpud.core.scheduler import idle_reclaim, offers
-from gpud.core.scheduler.loans import goes_on_by_itself
+from gpud.core.scheduler.turns.waiting import how_it_goes_on
 from gpud.core.state import lifecycle, records
 from gpud.core.state.model import Job, Now
 from gpud.core.state.records import JobRecord, Record
@@ -114,8 +114,7 @@ def _after_suspension_record(table: Table, job: Job, record: records.SuspensionR
 def _news_of_suspension(job: Job, record: records.SuspensionRecord) -> str | None:
     """For its terminal or its log."""
     if isinstance(record, records.Suspended) and job.suspension and not record.put_off:
-        then = "it goes on by itself" if goes_on_by_itself(job) else f"`gpuctl resume {job.marked_ref}` lets it go on"
-        return f"is suspended: {job.suspension.reason}; {then}"
+        return f"is suspended: {job.suspension.reason}; {how_it_goes_on(job)}"
     if isinstance(record, records.Unsuspended | records.Resuming) and record.failure:
         if record.failure.retry_at is None:
             return f"has lost its GPU state: {record.failure.why}"

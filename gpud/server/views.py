@@ -118,6 +118,7 @@ def _tasks(table: Table, job: Job) -> replies.Tasks | None:
         "total": job.sweep.size,
         "waiting": waiting,
         "running": running,
+        "suspended": sum(task.parent == job.id for task in table.state.suspended.values()),
         "done": ended["done"],
         "failed": ended["failed"] + ended["timeout"] + ended["lost"],
         "cancelled": ended["cancelled"] + left - waiting,

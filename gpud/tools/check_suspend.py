@@ -33,7 +33,7 @@ def findings(path: Path) -> Iterator[Finding]:
     for model in dict.fromkeys(gpu["name"] for gpu in listing["gpus"] if gpu["slice"] is None):
         yield check.verdict(model)
     if not check.passed and not check.failed:
-        yield Finding("FAULT", "suspend", "nothing was proved, since no GPU could be tried")
+        yield Finding("FAULT", "suspend", "nothing was proved this time, since no GPU could be tried")
 
 
 def _driver(listing: replies.Listing) -> str:
@@ -91,5 +91,5 @@ class _Check:
             return Finding("FAULT", "suspend", f"{subject} failed, so gpud suspends nothing by itself on that model")
         if any(gpu["name"] == model for gpu in self.passed):
             return Finding("ok", "suspend", f"{subject} is proved")
-        text = f"{subject} was not tried; until it has passed, gpud suspends nothing by itself on that model"
-        return Finding("note", "suspend", text)
+        text = f"{subject} was not tried this time, and any earlier result stands"
+        return Finding("note", "suspend", text, "`gpud check` says whether gpud may suspend jobs by itself")

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Literal
 
 from gpuctl.protocol.tomlfile import Section, read_toml
-from gpud.settings import HOMES, Settings
+from gpuctl.protocol.units import format_size
+from gpud.settings import HOMES, Settings, part_of_ram
 
 _ALIKE = 0.85  # by difflib's measure; a letter or two are wrong
 
@@ -31,6 +32,7 @@ def doubts(file: Path, settings: Settings) -> list[Doubt]:
         *_unknown_users(limits.section("user")),
         *_unknown_groups(limits.section("group")),
         *_unknown_access_groups(top, settings),
+        *_odd_suspend_rules(top.section("suspend"), settings),
     ]
 
 
@@ -80,6 +82,17 @@ def _unknown_access_groups(top: Section, settings: Settings) -> Iterator[Doubt]:
         name = getattr(settings, key)
         if name != getattr(Settings, key) and not _is_group(name):
             yield Doubt("note", _at(top, key, f"there is no group {name!r}"), hint)
+
+
+def _odd_suspend_rules(section: Section, settings: Settings) -> Iterator[Doubt]:
+    rules = settings.suspend
+    if "ram" in section.values and rules.ram > part_of_ram(100):
+        text = f"ram is more than this machine's {format_size(part_of_ram(100))}"
+        yield Doubt("note", _at(section, "ram", text), 'write a part of it, such as "50%"')
+    if rules.slice > rules.max_wait:
+        text = "slice is longer than max_wait, so a suspended job may wait for a whole slice"
+        key = "slice" if "slice" in section.values else "max_wait"
+        yield Doubt("note", _at(section, key, text), "shorten slice, or lengthen max_wait")
 
 
 def _spelling_hint(name: str, known: list[str], command: str) -> str:

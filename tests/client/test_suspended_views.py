@@ -11,6 +11,7 @@ from gpuctl.remote.slurm import nodes, shapes
 from gpuctl.remote.slurm.records import Record
 from gpuctl.views import job as job_view
 from gpuctl.views import limits, listing, overview, reports
+from gpuctl.views.text import progress
 from gpuctl.web import shapes as page
 from tests.client.test_views import HOUR, NOW, job
 
@@ -172,3 +173,8 @@ def test_a_slurm_job_that_an_earlier_release_submitted_has_the_new_fields():
     shell = SimpleNamespace(target=SimpleNamespace(name="hpc"), uid=0)
     demand = shapes.job(shell, Record(1, 1, "queued"), {"demand": {"gpus": 2}})["demand"]
     assert (demand["gpus"], demand["suspendable"], demand["idle"]) == (2, False, None)
+
+
+def test_a_sweep_counts_its_suspended_tasks_apart():
+    tasks = {"total": 5, "done": 1, "failed": 0, "cancelled": 0, "running": 3, "suspended": 1}
+    assert progress(tasks) == "1/5 done, 2 running, 1 suspended"

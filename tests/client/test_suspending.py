@@ -98,6 +98,13 @@ def test_a_suspend_that_fails_gives_its_own_reason_and_not_an_earlier_ones(daemo
     assert said(capfd)[1] == f"cannot suspend job 1: {why}"
 
 
+@pytest.mark.parametrize("afterwards", [{"attempt": 2}, {"state": "queued"}])
+def test_a_job_that_lost_its_state_and_runs_anew_was_not_resumed(daemon, capfd, afterwards):
+    daemon.answers += [in_line("it is next"), running(**afterwards)]
+    assert suspending.resume([JobRef(1)], wait=True) == 1
+    assert "starts again from the beginning" in said(capfd)[1]
+
+
 def test_a_job_that_was_resumed_between_two_looks_did_not_fail(daemon):
     daemon.answers += [saving(0), running(suspensions=[span(1, 0)])]
     assert suspending.suspend([JobRef(1)], wait=True) == 0

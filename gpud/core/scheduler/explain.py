@@ -215,10 +215,20 @@ def _how_to_borrow(table: Table, plan: Plan, job: Job, suitable: list[Gpu], usab
             longest.append(min(loans.longest_loan(table, loans.suspension_of(each).cause) for each in lenders))
         elif on_it and _is_idle_and_would_lend(table, on_it[0], job, plan.now):
             longest.append(math.inf)
+        elif on_it and _could_have_a_turn(table, plan, job, on_it[0], gpu.uuid):
+            longest.append(loans.longest_loan(table, "slice"))
     if not longest or usable + len(longest) < job.spec.demand.gpus:
         return None
     limit = "a --time" if min(longest) == math.inf else f"a --time of up to {format_time(min(longest))}"
     return f"with {limit}, it could borrow the GPU of a job that is idle or suspended"
+
+
+def _could_have_a_turn(table: Table, plan: Plan, job: Job, holder: Job, uuid: str) -> bool:
+    """On a GPU where long jobs take turns."""
+    lent = plan.bars.loans
+    if loans.leaves_in_time(table, job, "slice") or uuid not in lent.barred_gpus(job):
+        return False
+    return lent.all_can_wait(uuid) and not eligibility.to_gpud(table, holder, plan.now)
 
 
 def _is_idle_and_would_lend(table: Table, holder: Job, job: Job, now: Now) -> bool:

@@ -2,7 +2,8 @@
 
 - It is lent only to a job that will give it back: one with a time limit, a preemptible one, or one that gpud can
   suspend in its turn. A job that was suspended to let others through lends only to limits of up to `max_wait`.
-- When the borrower has left, the suspended job is next, unless it is preemptible.
+- When the borrower has ended, the suspended job is next, unless it is preemptible. Where long jobs take turns, the one
+  that runs may first make way for a new job with a time limit, until a suspended one is overdue.
 
 A booking comes before both rules: its owner's jobs may have its GPUs. turns/resuming.py gives the GPU back.
 """
@@ -135,6 +136,20 @@ class Loans:
         if any(suspension_of(job).wanted is not None for job in kept_for):
             return True
         return bool(kept_for) and all(map(self._table.is_leaving, self._table.state.holders(uuid)))
+
+    def shared_with(self, job: Job) -> frozenset[str]:
+        """The GPUs on which long jobs take turns, and whose present holder may make way for this new job first.
+
+        It needs a time limit. A third long job would use up the RAM for saved state, and hold up large jobs.
+        """
+        if not leaves_in_time(self._table, job, "slice"):
+            return NO_GPUS
+        return frozenset(filter(self.all_can_wait, self.lenders))
+
+    def all_can_wait(self, uuid: str) -> bool:
+        """Whether those that have asked for this GPU only take turns on it, and none is overdue."""
+        asking = [job for job in self.kept_for(uuid) if suspension_of(job).wanted is not None]
+        return all(suspension_of(job).cause == "slice" and self._now.uptime < self.overdue_at(job) for job in asking)
 
     def barred_for_long(self, job: Job) -> frozenset[str]:
         """Those that are barred to it by a job which stays suspended until someone resumes it."""

@@ -82,8 +82,15 @@ class Reservations:
 
     def barred_gpus(self, job: Job) -> frozenset[str]:
         """For whatever reason."""
-        lent = self._bars.loans.barred_gpus(job)
-        return self.reserved_gpus(job) | self._bars.calendar.barred_gpus(job) | self.lane(job) | lent
+        return self._barred_but_for_loans(job) | self._bars.loans.barred_gpus(job)
+
+    def barred_to_a_turn(self, job: Job) -> frozenset[str]:
+        """Those on which no running job is suspended for it."""
+        loans = self._bars.loans
+        return self._barred_but_for_loans(job) | (loans.barred_gpus(job) - loans.shared_with(job))
+
+    def _barred_but_for_loans(self, job: Job) -> frozenset[str]:
+        return self.reserved_gpus(job) | self._bars.calendar.barred_gpus(job) | self.lane(job)
 
     def barred_resources(self, job: Job) -> dict[str, Job]:
         """The host resources that it may not have, each with the job that it is reserved for."""

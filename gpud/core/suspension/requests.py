@@ -9,10 +9,13 @@ from gpud.core.suspension import eligibility, steps
 from gpud.core.suspension.budget import Budget
 
 
-def _require_running(job: Job, verb: str) -> None:
+def _require_running(table: Table, job: Job, verb: str) -> None:
     what, show = f"cannot {verb} job {job.marked_ref}", f"see `gpuctl show {job.marked_ref}`"
     if job.sweep:
-        raise Refusal(f"{what}: it is a sweep", f"name one of its tasks, as in {job.marked_id}.0")
+        tasks = filter(lifecycle.is_running, table.state.members(job))
+        fitting = [task.marked_ref for task in tasks if bool(task.suspension) == (verb == "resume")]
+        example = fitting[0] if fitting else f"{job.marked_id}.0"
+        raise Refusal(f"{what}: it is a sweep", f"name one of its tasks, as in {example}")
     if lifecycle.is_waiting(job):
         option = "--hold" if verb == "suspend" else "--unhold"
         raise Refusal(
@@ -24,7 +27,7 @@ def _require_running(job: Job, verb: str) -> None:
 
 def suspend(table: Table, job: Job, user: str, by_admin: bool, now: Now) -> list[Record]:
     """`by_admin`: the caller is not the job's owner. The job then stays suspended until an admin resumes it."""
-    _require_running(job, "suspend")
+    _require_running(table, job, "suspend")
     what = f"cannot suspend job {job.marked_ref}"
     if job.suspension and job.suspension.step != "resuming":
         if job.suspension.cause == "request" and job.suspension.wanted is None:
@@ -43,7 +46,7 @@ def suspend(table: Table, job: Job, user: str, by_admin: bool, now: Now) -> list
 
 def resume(table: Table, job: Job, user: str, is_admin: bool, now: Now) -> list[Record]:
     """For a job that runs, it is a sign of life: a notebook asks before each cell."""
-    _require_running(job, "resume")
+    _require_running(table, job, "resume")
     suspension = job.suspension
     if suspension is None:
         table.idleness.pop(job.id, None)

@@ -268,3 +268,27 @@ def test_an_idle_borrower_does_not_take_back_the_gpu_that_it_has_just_left():
     lab.computes(borrower, "1G", utilization=0)
     lab.settles(after="1m")
     assert lab.phases(job, borrower) == ["running", "suspended"]
+
+
+def test_its_terminal_names_the_way_back_that_works():
+    lab = Lab(2)
+    job, notebook = lab.starts(), lab.starts(suspendable=True, idle=60)
+    lab.send(events.Suspend(job, "root", by_admin=True))
+    lab.settles()
+    assert lab.told(job)[-1].endswith("an admin's `gpuctl resume 1` lets it go on")
+    lab.starts("bob", time=HOUR)
+    lab.idles(notebook, "2m")
+    lab.ask("carol", time=HOUR)
+    lab.settles()
+    assert "`gpuctl resume 2` asks for its GPU back" in lab.told(notebook)[-1]
+
+
+def test_the_refusal_of_a_sweep_names_a_task_that_would_do():
+    lab = Lab(2)
+    sweep = lab.submit(tasks=2)
+    _, second = lab.settles()
+    lab.computes(second, "1G")
+    lab.suspend(second)
+    with pytest.raises(Refusal) as refusal:
+        lab.resume(sweep)
+    assert mentions.plain(refusal.value.hint).endswith("as in 1.1")

@@ -101,3 +101,31 @@ def test_a_whole_workload_keeps_every_rule(tmp_path, seed):
     for gpu in range(12):
         on_it = sorted((stint.begun, stint.ended) for stint, _ in held if gpu in stint.gpus)
         assert all(before[1] <= after[0] for before, after in pairwise(on_it))
+
+
+def two_that_take_turns():
+    lab = Lab(jobs="all")
+    first = lab.starts()
+    lab.passes("9h")
+    second = lab.ask("bob")
+    assert lab.settles() == [second]
+    lab.computes(second, "10G")
+    return lab, first, second
+
+
+def test_a_short_job_gets_a_turn_between_two_long_ones_and_a_third_long_one_is_told_how():
+    lab, first, second = two_that_take_turns()
+    endless, short = lab.ask("carol"), lab.ask("dan", time=600)
+    assert lab.settles(after="30m") == [short]
+    assert lab.phases(first, second, endless) == ["suspended", "suspended", "queued"]
+    lab.ends(short)
+    assert lab.settles(after="1h") == []
+    assert "with a --time of up to 8h, it could borrow" in lab.why(endless)
+
+
+def test_no_short_job_gets_a_turn_before_one_that_is_overdue():
+    lab, first, _ = two_that_take_turns()
+    lab.passes("8h")
+    short = lab.ask("carol", time=600)
+    lab.settles()
+    assert lab.phases(first, short) == ["running", "queued"]

@@ -68,8 +68,10 @@ def review(table: Table, plan: Plan, now: Now) -> list[Record]:
             is_fair = cause == "idle" or _has_had_less(waiter, job, held)
             if is_fair and loans.may_lend(table, job, waiter, cause, budget):
                 ranks[id] = _rank(table, job, cause, now)
-        if leaving := _needed_for(table, plan, waiter, ranks, budget):
-            return [_suspend(table, job, causes[job.id], waiter, now) for job in leaving]
+        # A GPU that a suspended job is waiting for is the last choice.
+        for barred in (plan.reservations.barred_gpus(waiter), plan.reservations.barred_to_a_turn(waiter)):
+            if leaving := _needed_for(table, plan, waiter, ranks, barred, budget):
+                return [_suspend(table, job, causes[job.id], waiter, now) for job in leaving]
     return []
 
 
@@ -94,8 +96,9 @@ def _rank(table: Table, job: Job, cause: SuspendCause, now: Now) -> float:
     return 1 / (1 + time_run(job, now))
 
 
-def _needed_for(table: Table, plan: Plan, waiter: Job, ranks: dict[int, float], budget: Budget) -> list[Job]:
-    barred = plan.reservations.barred_gpus(waiter)
+def _needed_for(
+    table: Table, plan: Plan, waiter: Job, ranks: dict[int, float], barred: frozenset[str], budget: Budget
+) -> list[Job]:
     ranks = {id: rank for id, rank in ranks.items() if barred.isdisjoint(plan.capacity.jobs[id][1])}
     if not ranks:
         return []

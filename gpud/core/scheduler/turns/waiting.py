@@ -29,15 +29,25 @@ def why_suspended(table: Table, job: Job, now: Now) -> Why:
             text += f", which is stuck: {suspension.trouble}"
             text += f"; gpud keeps trying, and `gpuctl cancel {job.marked_ref}` ends it"
         why = Why("moving", text)
+        if suspension.step == "resuming":
+            return why  # the reason for the suspension would read as one for resuming
     return Why(why.code, f"{suspension.reason}; {why.text}", why.blocked_by)
+
+
+def how_it_goes_on(job: Job) -> str:
+    suspension, command = suspension_of(job), f"`gpuctl resume {job.marked_ref}`"
+    if not goes_on_by_itself(job):
+        return f"an admin's {command} lets it go on" if suspension.by_admin else f"{command} lets it go on"
+    if suspension.wanted is None:
+        return f"its CUDA calls wait until it goes on by itself, and {command} asks for its GPU back sooner"
+    return f"it goes on by itself, and `gpuctl show {job.marked_ref}` says when"
 
 
 def _what_it_waits_for(table: Table, job: Job, now: Now) -> Why:
     suspension = suspension_of(job)
     uuid, name = suspension.gpu.uuid, f"GPU {suspension.gpu.index}"
     if not goes_on_by_itself(job):
-        who = "an admin's " if suspension.by_admin else ""
-        return Why("held", f"{who}`gpuctl resume {job.marked_ref}` lets it go on")
+        return Why("held", how_it_goes_on(job))
     if table.paused:
         return Why("paused", f"grants are paused: {table.paused}")
     if booking := Calendar(table, now).bookings_against(job).get(uuid):
@@ -68,7 +78,7 @@ def _until_when(table: Table, job: Job, borrower: Job, now: Now) -> str:
     if until < math.inf:
         return f" until {mentions.time(now.wall + max(0, until - now.uptime))} at the latest"
     if problem:
-        return f" and cannot be suspended now: {problem}"
+        return f" and cannot be suspended now: {problem}; it has no time limit, so ask its owner or an admin"
     return "" if has_asked else f"; `gpuctl resume {job.marked_ref}` asks for it back"
 
 
