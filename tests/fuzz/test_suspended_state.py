@@ -95,7 +95,10 @@ def test_a_snapshot_with_a_spoilt_suspension(data):
     last = len(history()[0])
     payloads = snapshot_frames(last)
     jobs = [job for _, body in payloads if isinstance(body, list) for job in body if job.get("suspension")]
-    job, part = data.draw(st.sampled_from(jobs)), data.draw(st.sampled_from(["suspension", "lease", "stints", "state"]))
+    job, part = (
+        data.draw(st.sampled_from(jobs)),
+        data.draw(st.sampled_from(["suspension", "suspensions", "stints", "state"])),
+    )
     job[part] = data.draw(spoilt(job.get(part, [])))
     with folder_of(file_of([[last, []]]), file_of(payloads)) as folder:
         read_and_repair(folder)
