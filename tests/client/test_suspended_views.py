@@ -175,6 +175,11 @@ def test_a_slurm_job_that_an_earlier_release_submitted_has_the_new_fields():
     assert (demand["gpus"], demand["suspendable"], demand["idle"]) == (2, False, None)
 
 
+def test_history_names_the_gpu_of_a_job_that_ended_while_suspended():
+    ended = suspended(state="cancelled", ended=NOW, suspension=None)
+    assert reports.history_table([ended], 200).splitlines()[1].split()[6] == "0"
+
+
 def test_a_sweep_counts_its_suspended_tasks_apart():
     tasks = {"total": 5, "done": 1, "failed": 0, "cancelled": 0, "running": 3, "suspended": 1}
     assert progress(tasks) == "1/5 done, 2 running, 1 suspended"

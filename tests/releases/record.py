@@ -4,12 +4,15 @@ It needs root. A release's folder is never changed once it has been published.
 """
 
 import json
+import shlex
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 from gpuctl import __version__
+from tests.support import driver
+from tests.support.cuda_site import Job, Site
 from tests.support.harness import GPUCTL, Gpud, finish, until
 
 PLAIN = ("--chdir", "/", "-o", "/dev/null")
@@ -66,6 +69,25 @@ def state(gpud, kept):
     (kept / "bookings.json").write_text(json.dumps([{key: each[key] for key in BOOKED} for each in bookings]) + "\n")
 
 
+def suspended_state(gpud, kept):
+    """A job is suspended for the second time when the power is cut. The first time is in the snapshot."""
+    site = Site(gpud, driver.Driver(gpud.folder / "nvml", driver.build(gpud.folder / "lib"), 1))
+    gpud.new_boot_id()
+    gpud.prefix += [sys.executable, "-c", SNAPSHOTTING + SERVE]
+    site.start()
+    command = f"[ $GPUD_ATTEMPT = 1 ] && exec {shlex.join(site.gated_command())}; exit 7"
+    job = Job(site, gpud.submit(*PLAIN, "--suspendable", "--idle", "1h", "sh", "-c", command), uid=0)
+    until(lambda: job.view()["state"] == "running" and not job.view()["cannot_suspend"], "its CUDA process")
+    job.suspend()
+    job.resume()
+    gpud.stop()
+    del gpud.prefix[-3:]
+    site.start(proved=False)
+    job.suspend()
+    gpud.power_cut()
+    shutil.copytree(gpud.state, kept / "suspended-state", ignore=shutil.ignore_patterns("*-shm"))
+
+
 def wire(gpud, kept):
     gpud.prefix = [sys.executable, "-c", RECORDING + SERVE]
     gpud.start(2)
@@ -81,6 +103,8 @@ def wire(gpud, kept):
         gpud.ctl(*words.split())
     gpud.call("cancel_mine", jobs=[1])
     gpud.call("trends", since=0)
+    gpud.call("suspend", job=1)
+    gpud.call("resume", job=1)
     gpud.call("fit", demand={"gpus": 1})
     gpud.call("confirm", job=1, key="another's")
     gpud.ok("wait", gpud.submit(*PLAIN, "true"))
@@ -95,7 +119,7 @@ def wire(gpud, kept):
 
 if __name__ == "__main__":
     (kept := Path(__file__).resolve().with_name(__version__)).mkdir()
-    for part in (state, wire):
+    for part in (state, suspended_state, wire):
         with tempfile.TemporaryDirectory(prefix="gpud-") as folder:
             daemon = Gpud(Path(folder))
             # Environments are stored, and nothing of this machine's belongs in them.
