@@ -22,7 +22,9 @@ def test_install_and_run(bare, package):
     finish(held)
     assert waiter.wait() == 0
     assert "job 2 (alice): started on GPU 0,1,2" in bare.ok("journalctl --unit gpud")
-    assert [line.split()[0] for line in bare.ok("gpud check").splitlines()] == ["ok"] * 4
+    findings = bare.ok("gpud check")
+    assert [line.split()[0] for line in findings.splitlines()] == ["ok"] * 4 + ["note", "hint:"]
+    assert "`sudo gpud check --suspend`" in findings
     assert bare.ok("systemctl is-enabled gpud.service gpud.socket").split() == ["enabled"] * 2
 
 
