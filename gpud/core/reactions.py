@@ -13,6 +13,7 @@ from gpud.core.state import lifecycle, records
 from gpud.core.state.model import Job, Now
 from gpud.core.state.records import JobRecord, Record
 from gpud.core.state.table import Table
+from gpud.core.suspension import steps
 
 _NO_BEARING_ON_STARTS = (
     records.Measured,
@@ -114,7 +115,10 @@ def _after_suspension_record(table: Table, job: Job, record: records.SuspensionR
 def _news_of_suspension(job: Job, record: records.SuspensionRecord) -> str | None:
     """For its terminal or its log."""
     if isinstance(record, records.Suspended) and job.suspension and not record.put_off:
-        return f"is suspended: {job.suspension.reason}; {how_it_goes_on(job)}"
+        news = f"is suspended: {job.suspension.reason}; {how_it_goes_on(job)}"
+        if job.spec.kind in ("run", "shell") and steps.is_frozen(job):
+            news += f"; Ctrl-C has no effect until then, but `gpuctl cancel {job.marked_ref}` ends it"
+        return news
     if isinstance(record, records.Unsuspended | records.Resuming) and record.failure:
         if record.failure.retry_at is None:
             return f"has lost its GPU state: {record.failure.why}"

@@ -272,10 +272,10 @@ def test_an_idle_borrower_does_not_take_back_the_gpu_that_it_has_just_left():
 
 def test_its_terminal_names_the_way_back_that_works():
     lab = Lab(2)
-    job, notebook = lab.starts(), lab.starts(suspendable=True, idle=60)
+    job, notebook = lab.starts(kind="run"), lab.starts(suspendable=True, idle=60)
     lab.send(events.Suspend(job, "root", by_admin=True))
     lab.settles()
-    assert lab.told(job)[-1].endswith("an admin's `gpuctl resume 1` lets it go on")
+    assert "an admin's `gpuctl resume 1` lets it go on; Ctrl-C has no effect" in lab.told(job)[-1]
     lab.starts("bob", time=HOUR)
     lab.idles(notebook, "2m")
     lab.ask("carol", time=HOUR)
