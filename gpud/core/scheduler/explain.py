@@ -226,7 +226,7 @@ def _how_to_borrow(table: Table, plan: Plan, job: Job, suitable: list[Gpu], usab
 def _could_have_a_turn(table: Table, plan: Plan, job: Job, holder: Job, uuid: str) -> bool:
     """On a GPU where long jobs take turns."""
     lent = plan.bars.loans
-    if loans.leaves_in_time(table, job, "slice") or uuid not in lent.barred_gpus(job):
+    if uuid not in lent.barred_gpus(job) or uuid in lent.shared_with(job):
         return False
     return lent.all_can_wait(uuid) and not eligibility.to_gpud(table, holder, plan.now)
 

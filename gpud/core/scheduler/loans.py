@@ -3,7 +3,7 @@
 - It is lent only to a job that will give it back: one with a time limit, a preemptible one, or one that gpud can
   suspend in its turn. A job that was suspended to let others through lends only to limits of up to `max_wait`.
 - When the borrower has ended, the suspended job is next, unless it is preemptible. Where long jobs take turns, the one
-  that runs may first make way for a new job with a time limit, until a suspended one is overdue.
+  that runs may first make way for a new job, until a suspended one is overdue.
 
 A booking comes before both rules: its owner's jobs may have its GPUs. turns/resuming.py gives the GPU back.
 """
@@ -18,6 +18,9 @@ from gpud.core.state.model import Job, Now, SuspendCause, Suspension
 from gpud.core.state.table import Table
 from gpud.core.suspension import eligibility
 from gpud.core.suspension.budget import Budget
+
+# On one GPU, not counting short jobs. More would use up the RAM for saved state, and hold up large jobs.
+MOST_TAKING_TURNS = 3
 
 
 def suspension_of(job: Job) -> Suspension:
@@ -138,13 +141,12 @@ class Loans:
         return bool(kept_for) and all(map(self._table.is_leaving, self._table.state.holders(uuid)))
 
     def shared_with(self, job: Job) -> frozenset[str]:
-        """The GPUs on which long jobs take turns, and whose present holder may make way for this new job first.
-
-        It needs a time limit. A third long job would use up the RAM for saved state, and hold up large jobs.
-        """
-        if not leaves_in_time(self._table, job, "slice"):
-            return NO_GPUS
-        return frozenset(filter(self.all_can_wait, self.lenders))
+        """The GPUs on which long jobs take turns, and whose present holder may make way for this new job first."""
+        open_gpus = filter(self.all_can_wait, self.lenders)
+        if leaves_in_time(self._table, job, "slice"):
+            return frozenset(open_gpus)
+        uncrowded = (uuid for uuid in open_gpus if len(self.lenders[uuid]) + 1 < MOST_TAKING_TURNS)
+        return frozenset(uuid for uuid in uncrowded if not self.refusing(job, uuid))
 
     def all_can_wait(self, uuid: str) -> bool:
         """Whether those that have asked for this GPU only take turns on it, and none is overdue."""

@@ -94,7 +94,7 @@ def test_a_whole_workload_keeps_every_rule(tmp_path, seed):
         assert len({stint.gpus for stint in result.stints}) == 1
         assert all(stint.ended - stint.begun >= 1800 + 60 for stint in result.stints[:-1])
     for begun, ended, (gpu,) in gaps:
-        assert ended - begun <= 8 * HOUR + 1800 + 180
+        assert ended - begun <= 8 * HOUR + 2 * (1800 + 180)
         assert sum(other <= begun < until for other, until, _ in gaps) <= replay.MOST_SUSPENDED
         meanwhile = [each for stint, each in held if gpu in stint.gpus and begun <= stint.begun < ended]
         assert all(each.row.gpus == 1 for each in meanwhile)
@@ -113,11 +113,14 @@ def two_that_take_turns():
     return lab, first, second
 
 
-def test_a_short_job_gets_a_turn_between_two_long_ones_and_a_third_long_one_is_told_how():
+def test_three_long_jobs_share_a_gpu_and_a_fourth_is_told_that_a_short_one_gets_a_turn():
     lab, first, second = two_that_take_turns()
-    endless, short = lab.ask("carol"), lab.ask("dan", time=600)
+    third = lab.ask("carol")
+    assert lab.settles(after="30m") == [third]
+    lab.computes(third, "10G")
+    endless, short = lab.ask("erin"), lab.ask("dan", time=600)
     assert lab.settles(after="30m") == [short]
-    assert lab.phases(first, second, endless) == ["suspended", "suspended", "queued"]
+    assert lab.phases(first, second, third, endless) == ["suspended", "suspended", "suspended", "queued"]
     lab.ends(short)
     assert lab.settles(after="1h") == []
     assert "with a --time of up to 8h, it could borrow" in lab.why(endless)
