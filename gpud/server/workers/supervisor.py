@@ -27,6 +27,7 @@ MOVE_SECONDS = 0.05  # between looks at GPU state that is on the move
 WAKE_AFTER = 0.1  # by then a keeper that is not stopped has reported
 UNDYING_AFTER = 5.0  # from the first SIGKILL
 MAX_NAMED = 4
+HEAD_START = 0.02  # watching a new job waits this long, so that it does not slow the start
 
 
 class _Cancellable(Protocol):
@@ -45,7 +46,9 @@ class Supervisor:
             pending.cancel()
         if lifecycle.has_lease(job) or (job.live and job.spec.client):
             # After the reply has gone out: a death is seen just as well by a watch that begins later.
-            self._pending[job.id] = [asyncio.get_running_loop().call_soon(self._begin_watching, job)]
+            age = procfs.now().wall - (job.started or job.submitted)
+            delay = HEAD_START - age if 0 <= age < HEAD_START else 0
+            self._pending[job.id] = [asyncio.get_running_loop().call_later(delay, self._begin_watching, job)]
         else:
             self._stopping.discard(job.id)
             self._trees.pop(job.id, None)
