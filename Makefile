@@ -7,11 +7,15 @@ try: ## A few jobs compete for GPUs under a private daemon
 	@tools/setup requirements.lock
 	@tools/try
 
+# These hold the core's rules to random stories.
+RANDOM_STORIES := $(patsubst %,tests/core/test_%.py,invariants demands bookings_hold forecast_comes_true)
+FAULT_TESTS := tests/simulation tests/fuzz tests/crashes $(RANDOM_STORIES)
+
 test: setup ## The daemon and the client, with real processes and no GPU
-	$(BIN)/pytest -n 4 --ignore tests/simulation --ignore tests/fuzz --ignore tests/crashes $(ARGS)
+	$(BIN)/pytest -n 4 $(addprefix --ignore ,$(FAULT_TESTS)) $(ARGS)
 
 test-faults: setup ## The seeded simulation of crashes and failing disks, the fuzz tests, and real crashes while suspending
-	$(BIN)/pytest -n 4 tests/simulation tests/fuzz tests/crashes $(ARGS)
+	$(BIN)/pytest -n 4 $(FAULT_TESTS) $(ARGS)
 
 soak: setup ## A million events of simulated faults, and the fuzz tests at length
 	SOAK=1 $(BIN)/pytest -s --timeout 3600 tests/simulation tests/fuzz tests/store tests/core $(ARGS)
@@ -19,8 +23,7 @@ soak: setup ## A million events of simulated faults, and the fuzz tests at lengt
 # Between them, these use every dependency and start every kind of process that gpud has.
 OLDEST_TESTS := tests/client tests/core tests/releases tests/test_*.py tests/web/test_server.py \
 	$(wildcard $(patsubst %,tests/e2e/*/test_%.py,api bad_input check daemon metrics nvml nvml_states replay submit watch)) \
-	--ignore tests/core/test_invariants.py --ignore tests/core/test_demands.py \
-	--ignore tests/core/test_bookings_hold.py --ignore tests/core/test_forecast_comes_true.py \
+	$(addprefix --ignore ,$(RANDOM_STORIES)) \
 	--deselect tests/e2e/views/test_api.py::test_it_is_typed
 
 test-oldest: ## Python 3.10, and the lowest allowed version of each dependency. It needs python3.10 or micromamba

@@ -2,7 +2,7 @@
 
 from gpuctl.protocol.replies import Limits, SiteRules, SuspendRules
 from gpuctl.protocol.units import count, format_size, format_time
-from gpuctl.views.text import table
+from gpuctl.views.text import table, wrap
 
 
 def _gpu_hours(seconds: float) -> str:
@@ -71,7 +71,7 @@ def _suspending(rules: SuspendRules | None) -> list[list[str]]:
     which = "any job that it can" if rules["jobs"] == "all" else "jobs with --suspendable"
     rows = [["suspending", f"gpud may suspend {which}"]]
     if rules["problem"]:
-        rows.append(["", f"but not now: {rules['problem']}"])
+        rows += [["", line] for line in wrap(f"but not now: {rules['problem']}", 64, 0)]
     return [
         *rows,
         ["time slices", f"a job runs for at least {format_time(rules['slice'])} before it makes way"],

@@ -19,7 +19,7 @@ from gpud.host import threads
 from gpud.host.accounts import Account
 from gpud.host.isolation import containment, devfilter, oom, suspended
 from gpud.host.isolation.lock import Lock
-from gpud.host.process import identity, pidfd, procfs, tree
+from gpud.host.process import cgroup, identity, pidfd, procfs, tree
 from gpud.host.process.cgroup import Cgroup
 from gpud.host.spawn import as_user
 from gpud.server import daemon
@@ -150,6 +150,8 @@ def _cgroups(patch, world):
     patch.setattr(Cgroup, "is_populated", lambda group: bool(kernel.members(group.name)))
     patch.setattr(Cgroup, "members", lambda group: {proc.identity for proc in kernel.members(group.name)})
     patch.setattr(containment, "obstacle", lambda: None)
+    # What is read from the simulated /proc must not be cached for the real tests that follow in this process.
+    patch.setattr(cgroup, "_mount", cgroup._mount.__wrapped__)
     patch.setattr(enforcer.Enforcer, "expect_start", lambda _: None)
     patch.setattr(enforcer, "containment_for", lambda _: Containment(world))
     patch.setattr(enforcer, "_is_system_service", lambda _: False)

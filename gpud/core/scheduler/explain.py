@@ -228,7 +228,8 @@ def _could_have_a_turn(table: Table, plan: Plan, job: Job, holder: Job, uuid: st
     lent = plan.bars.loans
     if uuid not in lent.barred_gpus(job) or uuid in lent.shared_with(job):
         return False
-    return lent.all_can_wait(uuid) and not eligibility.to_gpud(table, holder, plan.now)
+    # A plan's holder may have yet to start, or may have ended since.
+    return lent.all_can_wait(uuid) and lifecycle.is_running(holder) and not eligibility.to_gpud(table, holder, plan.now)
 
 
 def _is_idle_and_would_lend(table: Table, holder: Job, job: Job, now: Now) -> bool:
@@ -279,7 +280,8 @@ def _names(job: Job, others: list[Job]) -> str:
         if other.id in job.spec.inside:
             return f"{other.label} (its own script)"
         phase = lifecycle.phase_of(other)
-        return other.label if phase in ("queued", "running") else f"{other.label} ({phase})"
+        is_worth_saying = lifecycle.is_ending(other) or other.suspension
+        return f"{other.label} ({phase})" if is_worth_saying else other.label
 
     return ", ".join(_first_few(list(dict.fromkeys(map(name, others)))))
 

@@ -17,7 +17,10 @@ def replay(gpud, text, *options):
 
 
 def test_each_row_gets_its_start_and_gpus_in_the_files_order(gpud):
-    assert json.loads(replay(gpud, CLEAN, "--json").stdout)["jobs"] == [
+    jobs = json.loads(replay(gpud, CLEAN, "--json").stdout)["jobs"]
+    for job in jobs:
+        assert job.pop("stints") == [{"begun": job["start"], "ended": job["end"], "gpus": job["gpus"]}]
+    assert jobs == [
         {"start": 3600.5, "end": 3650.5, "gpus": [0, 1]},
         {"start": 0, "end": 3600.5, "gpus": [0]},
         {"start": 20, "end": 120, "gpus": [1]},

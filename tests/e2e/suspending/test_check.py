@@ -181,7 +181,7 @@ def test_gpus_in_use_are_skipped_and_their_model_stays_off(gpud, start):
     assert findings[0].startswith("note GPU 0 skipped: it is leased")
     assert findings[1].startswith("note GPU 1 skipped: it is busy")
     assert findings[2].startswith("ok GPU 2")
-    assert re.match("note suspend Tesla T4 .* not tried.* nothing by itself", findings[3])
+    assert re.match("note suspend Tesla T4 .* not tried this time", findings[3])
     assert findings[4].startswith(f"ok suspend {MODEL}")
     assert stranger.pid not in [call.target for call in driver.calls()]
 
