@@ -171,6 +171,8 @@ def _await_status(child: KeeperHandle, passed_on: set[int]) -> int:
     while True:
         # Not sigtimedwait: when a stop outlasts its time-out, Python returns a signal that never came.
         info = _signal.sigwaitinfo(passed_on)
+        if info.si_signo == _signal.SIGPIPE and info.si_pid == os.getpid():
+            continue  # from writing to a keeper that has exited; passing it on would raise it again, for ever
         if info.si_signo != _signal.SIGCHLD:
             if info.si_pid != child.pid:
                 child.tell({"signal": info.si_signo, "sender": info.si_pid})
