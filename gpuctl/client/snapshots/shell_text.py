@@ -1,0 +1,163 @@
+"""Adapts a shell's text to a snapshot. Each line keeps its number.
+
+A shell cannot be told to read a file from elsewhere, as Python can. So a word that may name a frozen file is passed
+through in_job/locate.sh, which decides when the line runs, in the folder and with the variables of that moment:
+
+    bash "$DIR/eval.sh"   becomes   bash "$(locate.sh run "$DIR/eval.sh")"
+
+Also, $0 is made to give the script's real path, and a PYTHONPATH that the text sets is made to begin with ours.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+import shlex
+
+from gpuctl.client.commands import commandline
+from gpuctl.client.snapshots import kinds, roles, shell_words
+from gpuctl.client.snapshots.listing import Tree
+from gpuctl.client.snapshots.shell_words import Word
+
+VERSION = b"1"  # it is part of a snapshot's digest, so raise it when scripts are adapted in another way
+LOCATE = b"/python/_gpud_snapshot/locate.sh"
+_OUR_PATH = b'"$GPUD_SNAPSHOT"/python'
+_ASSIGNMENT = re.compile(rb"[A-Za-z_]\w*(?:\[[^]]*\])?\+?=")
+_SETS_PYTHON_PATH = re.compile(rb"""(["']?)PYTHONPATH=""")
+_TAKE_ASSIGNMENTS = (b"export", b"declare", b"typeset", b"readonly", b"local", b"env")
+_MAY_RESET_PYTHON_PATH = (b"source", b".", b"unset", b"module", b"ml", b"conda", b"eval")
+_SEVERAL_WORDS = re.compile(rb"\$\{?[@*]|\[[@*]\]|[<>]\(|\{[^{}]*(?:,|\.\.)[^{}]*\}")
+_REDIRECTS = (b"<", b">", b">|", b"&>", b">>", b"&>>", b"<>")
+_PLAIN_PYTHON = re.compile(rb"python[\d.]* [^;&|$`<>()\n]*")
+
+Edit = tuple[int, int, bytes]  # what lies between two places is replaced
+
+
+class Names:
+    """The last parts of the tree's paths. A word that ends in none of them is left alone."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._names = {name.rpartition(b"/")[2] for name in (*tree.files, *tree.links)}
+
+    def has(self, path: bytes) -> bool:
+        return os.path.basename(path) in self._names
+
+
+def command_of(words: list[Word]) -> list[Word]:
+    """Without the assignments before it."""
+    for at, word in enumerate(words):
+        if not _ASSIGNMENT.match(word.text):
+            return words[at:]
+    return []
+
+
+def adapt(text: bytes, names: Names) -> bytes:
+    """The text of a `sh -c`, a line of a --file, or a --script."""
+    if _PLAIN_PYTHON.fullmatch(text):
+        return text  # most of a --file's million lines
+    try:
+        return _edited(text, _edits(shell_words.parse(text), names))
+    except shell_words.Unreadable:
+        return text  # review.py warns of it
+
+
+def adapt_script(text: bytes, names: Names, snapshot: bytes, root: bytes, name: bytes) -> bytes:
+    """A script of the tree, which is run from the snapshot's shell/ and must not find itself there."""
+    try:
+        parsed = shell_words.parse(text)
+    except shell_words.Unreadable:
+        return text
+    edits = _edits(parsed, names)
+    source = b"_gpud_source_" + hashlib.sha256(name).hexdigest()[:8].encode()  # one script may source another
+    for word in parsed.own_paths:
+        variable = source if b"BASH_SOURCE" in word.text else b"_gpud_0"
+        edits.append((word.start, word.end, b"${" + variable + (b"" if b"{" in word.text else b"}")))
+    if not edits:
+        return text
+    preamble = b"export GPUD_SNAPSHOT=%s; " % _quoted(snapshot)
+    if parsed.own_paths:
+        preamble += b"%s=%s; " % (source, _quoted(root + b"/" + name))
+        preamble += b'case $0 in "$GPUD_SNAPSHOT"/shell/*) _gpud_0=%s${0#"$GPUD_SNAPSHOT"/shell};; ' % _quoted(root)
+        preamble += b"*) _gpud_0=$0;; esac; "
+    start = text.find(b"\n") + 1 if text.startswith(b"#!") else 0
+    return _edited(text, [(start, start, preamble), *edits])
+
+
+def _quoted(path: bytes) -> bytes:
+    return os.fsencode(shlex.quote(os.fsdecode(path)))
+
+
+def _edited(text: bytes, edits: list[Edit]) -> bytes:
+    parts, done = [], 0
+    for start, end, new in sorted(edits, key=lambda edit: edit[:2]):
+        parts += [text[done:start], new]
+        done = end
+    return b"".join([*parts, text[done:]])
+
+
+def _edits(parsed: shell_words.Parsed, names: Names) -> list[Edit]:
+    edits = []
+    programs = {command[0].bare for words in parsed.commands if (command := command_of(words))}
+    may_be_reset = not programs.isdisjoint(_MAY_RESET_PYTHON_PATH)
+    for words in parsed.commands:
+        edits += _keep_python_path(words, may_be_reset)
+        edits += _locate_words(command_of(words), names)
+    for operator, word in parsed.redirects:
+        # Looking up a computed name takes milliseconds, which a loop that adds lines to a log would feel.
+        is_computed = b"$" in os.path.basename(word.bare) and not operator.endswith(b">>")
+        if operator in _REDIRECTS and (is_computed or names.has(word.bare)):
+            edits += _locate(word, roles.READ if operator == b"<" else roles.WRITE)
+    return edits
+
+
+def _keep_python_path(words: list[Word], may_be_reset: bool) -> list[Edit]:
+    command = command_of(words)
+    chain = commandline.chain([word.bare for word in command])
+    takes_assignments = any(commandline.program(inner) in _TAKE_ASSIGNMENTS for inner in chain)
+    edits = []
+    for word in words if takes_assignments else words[: len(words) - len(command)]:
+        if found := _SETS_PYTHON_PATH.match(word.text):
+            is_empty = word.bare == b"PYTHONPATH="
+            new = b"PYTHONPATH=" + _OUR_PATH + (b"" if is_empty else b":") + found[1]
+            edits.append((word.start, word.start + found.end(), new))
+    # After an assignment, `time` would not be the shell's keyword.
+    if may_be_reset and not edits and chain and roles.starts_python(chain[-1]) and command[0].text != b"time":
+        edits.append((command[0].start, command[0].start, b"PYTHONPATH=%s${PYTHONPATH:+:$PYTHONPATH} " % _OUR_PATH))
+    return edits
+
+
+def _locate_words(command: list[Word], names: Names) -> list[Edit]:
+    argv = [word.bare for word in command]
+    edits = []
+    for at, role in roles.of(argv).items():
+        word = command[at]
+        if role == roles.SHELL_TEXT:
+            if re.fullmatch(rb"'[^']*'", word.text):
+                edits.append((word.start, word.end, _quoted(adapt(word.text[1:-1], names))))
+        elif word.text.startswith(b"-"):
+            length = roles.option_length(word.text)
+            if length and names.has(word.bare[length:]):
+                edits += _locate(Word(word.start + length, word.text[length:], word.splits, word.globs), role)
+        elif names.has(word.bare) or _may_be_frozen(argv, at, role):
+            edits += _locate(word, role)
+    return edits
+
+
+def _may_be_frozen(argv: list[bytes], at: int, role: bytes) -> bool:
+    """For a word that is not the name of a frozen file as it stands."""
+    last = os.path.basename(argv[at])
+    if role == roles.RUN:
+        is_program = any(len(argv) - len(inner) == at for inner in commandline.chain(argv))
+        return not is_program or last.endswith(kinds.CODE_SUFFIXES)
+    is_computed = b"$" in last or b"{" in last
+    return is_computed and (commandline.program(argv) == b"cat" or kinds.is_settings(last))
+
+
+def _locate(word: Word, role: bytes) -> list[Edit]:
+    if word.globs or _SEVERAL_WORDS.search(word.text):
+        return []
+    # An unquoted variable may stand for no word, or for several.
+    quote = b"" if word.splits and b"/" not in word.text else b'"'
+    opening = b'%s$("$GPUD_SNAPSHOT"%s %s ' % (quote, LOCATE, role)
+    return [(word.start, word.start, opening), (word.end, word.end, b")" + quote)]
