@@ -7,7 +7,7 @@ import ctypes
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -106,7 +106,7 @@ def _refs(job: Job) -> list[JobRef]:
         else:
             task = None if part.task is None else keywords.count(part.task)
             refs.append(JobRef(keywords.whole(part.id), task, part.on))
-    return refs
+    return backends.resolved(refs)
 
 
 def _await_end(ref: JobRef, deadline: float) -> replies.Job:
@@ -263,6 +263,13 @@ def submit(
     after_any: Sequence[Job | int] | Job | int | None = None,
     begin: str | datetime | None = None,
     array: range | str | None = None,
+    param: Mapping[str, Iterable[object]] | Sequence[str] | str | None = None,
+    params: PathName | None = None,
+    max_failures: int | None = None,
+    snapshot: bool = False,
+    hold: bool = False,
+    error: PathName | None = None,
+    overwrite: bool = False,
     retries: int = 0,
     no_restart: bool = False,
     tty: bool = False,
@@ -282,9 +289,11 @@ def submit(
         raise UsageError("cannot submit it: an argument holds a NUL", "no program can be given one")
     with translated():
         given.update(after=_with_refs(after), after_any=_with_refs(after_any))
+        values = keywords.param_values(given.pop("param")) if isinstance(param, Mapping) else {}
         request = JobRequest(words, dict(os.environb), keywords.read("submit", given))
+        request.param_values = values
         request.from_shell = False
-        first, *others = backends.find(request.on).submit(request, terminal.show_note)
+        first, *others = backends.submit(request, terminal.show_note)
     return Job(first.job, on=first.target, _other_parts=tuple(Job(ref.job, on=ref.target) for ref in others))
 
 

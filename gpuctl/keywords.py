@@ -6,7 +6,7 @@ Text is read as the option of that name reads it. Any other value is checked, an
 import operator
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -125,6 +125,20 @@ def _array(value: Any) -> tuple[list[tuple[int, int, int]], int | None]:
     return sorted(spans), None
 
 
+def param_values(grid: Mapping[Any, Any]) -> dict[str, list[str] | range]:
+    """A text or a number alone is one value."""
+    values: dict[str, list[str] | range] = {}
+    for name, given in grid.items():
+        is_one = isinstance(given, str | bytes) or not isinstance(given, Iterable)
+        items = [given] if is_one else given
+        values[str(name)] = items if isinstance(items, range) else list(map(_text, items))
+    return values
+
+
+def _text(value: object) -> str:
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else str(value)
+
+
 def _earlier_jobs(value: Any) -> list[JobRef]:
     refs = []
     for item in as_list(value):
@@ -137,7 +151,7 @@ def _earlier_jobs(value: Any) -> list[JobRef]:
     return refs
 
 
-_LISTS = ("gpu_ids", "type", "notify", "mail", "slurm_arg")  # each item is a text
+_LISTS = ("gpu_ids", "type", "notify", "mail", "slurm_arg", "param")  # each item is a text
 _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "gpus": _gpus,
     "gpu_mem": _size,
@@ -158,4 +172,5 @@ _CONVERTERS: dict[str, Callable[[Any], Any]] = {
     "begin": _start,
     "array": _array,
     "retries": whole,
+    "max_failures": whole,
 }

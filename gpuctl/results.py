@@ -56,6 +56,14 @@ class JobInfo:
     waited_for: str | None = None
     time_left: float | None = None
     suspended: float | None = None
+    params: dict[str, str] | None = None
+    error_log: str | None = None
+    snapshot: str | None = None
+    commit: str | None = None
+    dirty: bool | None = None
+    retry_of: int | None = None
+    retried_as: list[int] | None = None
+    cause: str | None = None
 
     @property
     def ok(self) -> bool:

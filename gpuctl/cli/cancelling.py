@@ -1,10 +1,8 @@
 """`cancel`."""
 
-from fnmatch import fnmatchcase
-
 from gpuctl import terminal
 from gpuctl.cli import booking, ids
-from gpuctl.client import connection
+from gpuctl.client import connection, history
 from gpuctl.client.backend import Backend
 from gpuctl.client.job_request import JobRef
 from gpuctl.protocol.replies import Job
@@ -73,13 +71,12 @@ def _is_chosen(job: Job, queued: bool, name: str | None) -> bool:
     waits = job["tasks"]["waiting"] if job["tasks"] else job["started"] is None
     if queued and not waits:
         return False
-    if name is None or job["name"] == name:
-        return True
-    return bool(job["name"] and fnmatchcase(job["name"], name))
+    return history.is_named(job, name)
 
 
-def mine(backend: Backend, *, queued: bool, name: str | None, dry_run: bool, force: bool) -> None:
-    jobs = [job for job in backend.listing(mine=True)["jobs"] if _is_chosen(job, queued, name)]
+def all_of(backend: Backend, user: str | None, *, queued: bool, name: str | None, dry_run: bool, force: bool) -> None:
+    """The caller's jobs, unless a `user` is named."""
+    jobs = [job for job in backend.listing(mine=user is None, user=user)["jobs"] if _is_chosen(job, queued, name)]
     # The last in line go first, so that no job starts on the GPUs of one that has just been cancelled.
     jobs.sort(key=lambda job: (bool(job["started"]), -job["id"]))
     there = f" on {backend.target}" if backend.target else ""
@@ -91,7 +88,8 @@ def mine(backend: Backend, *, queued: bool, name: str | None, dry_run: bool, for
     done, kept = 0, True
     unsaved: list[str] = []
     for at in range(0, len(jobs), BATCH):
-        reply = backend.cancel_mine([job["id"] for job in jobs[at : at + BATCH]], queued=queued, force=force)
+        batch = [job["id"] for job in jobs[at : at + BATCH]]
+        reply = backend.cancel_mine(batch, queued=queued, force=force, of_anyone=user is not None)
         done, kept = done + len(reply["jobs"]), reply["kept"]
         unsaved += reply.get("cannot_save", [])
     terminal.say(f"cancelled {count(done, 'job')}{there}" + ("" if kept else _UNKEPT))

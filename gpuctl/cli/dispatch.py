@@ -42,15 +42,21 @@ def _submit(request: JobRequest) -> None:
 
     for note in cautions.of_input(request):
         terminal.show_note(note)
-    backend = backends.find(request.on)
+    refs = []
     if request.dry_run and request.on:
-        terminal.emit(os.fsencode(backend.dry_run(request, terminal.show_note)))
+        terminal.emit(os.fsencode(backends.find(request.on).dry_run(request, terminal.show_note)))
     else:
-        terminal.emit(commas(backend.submit(request, terminal.show_note)) + "\n")
+        refs = backends.submit(request, terminal.show_note)
+        if not request.json:
+            terminal.emit(commas(refs) + "\n")
     if request.begin is not None:
         from gpuctl.views.text import with_zone
 
         terminal.say(f"it will not start before {with_zone(request.begin, time.time())}")
+    if request.wait or request.json:
+        from gpuctl.cli import following
+
+        os._exit(following.of_new(refs, wait=request.wait, json=request.json))
 
 
 def _run(verb: str, request: JobRequest) -> None:

@@ -1,5 +1,6 @@
 """`logs`, `attach`, `wait` and `events`: the verbs that follow what happens."""
 
+import math
 import os
 import shutil
 import time
@@ -8,10 +9,12 @@ from gpuctl import terminal
 from gpuctl.cli import ids
 from gpuctl.client import connection, logfile
 from gpuctl.client.backend import Backend
-from gpuctl.client.following import exit_status, log_path, look_again
+from gpuctl.client.following import exit_status, log_path, log_paths, look_again
 from gpuctl.client.job_request import JobRef
+from gpuctl.client.triage import failures
+from gpuctl.protocol import templates
 from gpuctl.protocol.replies import Job, Tasks
-from gpuctl.protocol.units import count, with_task
+from gpuctl.protocol.units import commas, count, printable
 from gpuctl.protocol.wire import Refusal
 from gpuctl.views import events as events_view
 from gpuctl.views import text
@@ -22,13 +25,28 @@ LOG_SECONDS, PROGRESS_SECONDS = 0.2, 1.0
 def logs(backend: Backend, ref: JobRef, follow: bool, tail: int | None) -> None:
     job = backend.job(ref)
     path = log_path(job)
-    has_log_for_each_task = with_task(path, 0) != path
-    if job["tasks"] and has_log_for_each_task:
+    if job["tasks"] and templates.names_in(path):  # then each task has a log of its own
         _print_logs_of_tasks(backend, job["id"], job["tasks"], follow, tail)
     elif not _print_log(backend, ref, job, follow, tail):
         job = backend.job(ref)
         yet = "" if job["ended"] else " yet"
         terminal.say(f"job {text.ref(job)} has no log{yet}: {job['reason'] or job['state']}")
+
+
+def logs_of_failures(backend: Backend, ref: JobRef, tail: int | None) -> None:
+    """Of each task that has failed and has not been mended: the log of its last run."""
+    job = backend.job(ref)
+    path = log_path(job)
+    runs = [run for run in failures.of(backend, job).runs if run["state"] != "cancelled"]
+    if not runs:
+        terminal.say(f"job {text.ref(job)} has no failure that is still to be mended")
+    elif job["tasks"] and not templates.names_in(path):
+        terminal.say("all of its tasks write to this one log")
+        _print_log(backend, ref, job, False, tail)
+    else:
+        for run in runs:
+            terminal.emit(printable(f"==> {text.ref_with_params(run)}: {run['reason']} <==") + "\n")
+            _print_log(backend, JobRef.of(run), run, False, tail)
 
 
 def _print_logs_of_tasks(backend: Backend, sweep: int, tasks: Tasks, follow: bool, tail: int | None) -> None:
@@ -40,7 +58,7 @@ def _print_logs_of_tasks(backend: Backend, sweep: int, tasks: Tasks, follow: boo
         if not has_own_id and not will_follow:
             return  # tasks get their ids in order, so no later one has started
         if task["started"] or task["attempt"] > 1 or will_follow:
-            terminal.emit(f"==> {text.ref(task)} <==\n")
+            terminal.emit(printable(f"==> {text.ref_with_params(task)} <==") + "\n")
             _print_log(backend, ref, task, follow, tail)
         elif task["state"] == "failed":
             terminal.say(f"task {text.ref(task)} has no log: {task['reason']}")
@@ -48,19 +66,23 @@ def _print_logs_of_tasks(backend: Backend, sweep: int, tasks: Tasks, follow: boo
 
 def _print_log(backend: Backend, ref: JobRef, job: Job, follow: bool, tail: int | None) -> bool:
     """False if there was no such file."""
-    follower = logfile.Follower(backend, log_path(job), tail)
-    for data in follower.new_data():
-        terminal.emit(data)
+    followers = [logfile.Follower(backend, path, tail) for path in log_paths(job)]
+
+    def print_news() -> None:
+        for follower in followers:
+            for data in follower.new_data():
+                terminal.emit(data)
+
+    print_news()
     is_behind = False
     while follow and (job["ended"] is None or is_behind):
         job = look_again(backend, ref, job, LOG_SECONDS)
         try:
-            for data in follower.new_data():
-                terminal.emit(data)
+            print_news()
             is_behind = False
         except connection.Away:
             is_behind = True
-    return follower.found
+    return any(follower.found for follower in followers)
 
 
 def has_terminal(job: Job) -> bool:
@@ -94,12 +116,33 @@ def attach(backend: Backend, ref: JobRef, job: Job) -> None:
 
 
 def _status(job: Job) -> str:
-    detail = text.progress(job["tasks"]) if job["tasks"] and job["started"] else job["reason"]
+    detail = job["reason"]
+    if job["tasks"] and job["started"]:
+        detail = text.progress(job["tasks"]) + (f"; {detail}" if job["state"] == "held" else "")
     return f"job {text.ref(job)} is {text.state(job, with_progress=False)}" + (f": {detail}" if detail else "")
 
 
-def wait(refs: list[JobRef]) -> int:
+def of_new(refs: list[JobRef], *, wait: bool, json: bool) -> int:
+    """The --wait and the --json of a verb that has queued these jobs. Returns the exit status."""
+    try:
+        if wait:
+            return wait_for(refs, json=json)
+        if json:
+            print_as_json(refs)
+    except Refusal as refusal:
+        message = f"job {commas(refs)} is queued, but gpuctl {refusal.message}"
+        raise Refusal(message, f"do not submit it again; {refusal.hint}", refusal.code) from None
+    return 0
+
+
+def print_as_json(refs: list[JobRef]) -> None:
+    terminal.emit("".join([text.as_json(text.public(ids.job(ref))) for ref in refs]))
+
+
+def wait_for(refs: list[JobRef], *, timeout: float | None = None, json: bool = False) -> int:
     """Returns the exit status of the first job that did not succeed."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    ended = []
     jobs = list(map(ids.job, refs))  # a mistyped id should not show only after hours
     line, first_failure = terminal.StatusLine(), 0
     for number, (ref, job) in enumerate(zip(refs, jobs, strict=True)):
@@ -108,12 +151,22 @@ def wait(refs: list[JobRef]) -> int:
         if number and job["ended"] is None:
             job = look_again(backend, ref, job, 0)  # it may have ended during the wait for the others
         while job["ended"] is None:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                line.clear()
+                hint = "it goes on; wait again, or end it with `gpuctl cancel`"
+                raise Refusal(f"cannot wait any longer: {_status(job)}", hint, "max-wait")
             line.show(_status(job) + others)
-            job = look_again(backend, ref, job, PROGRESS_SECONDS)
+            job = look_again(backend, ref, job, min(left, PROGRESS_SECONDS))
         line.clear()
+        ended.append(job)
         if status := exit_status(job):
             terminal.say(f"job {text.ref(job)} did not succeed: {job['reason']}")
+            if job["tasks"] and job["tasks"]["failed"]:
+                terminal.write(f"hint: `gpuctl show {text.ref(job)}` groups its failures by cause\n")
         first_failure = first_failure or status
+    if json:
+        terminal.emit("".join(text.as_json(text.public(job)) for job in ended))
     return first_failure
 
 

@@ -48,7 +48,7 @@ def jobs_and_bookings(ids: list[str], on: str | None) -> tuple[list[JobRef], lis
             jobs += options.job_refs(word)
     for ref in jobs:
         ref.target = ref.target or _own_target(on)
-    return jobs, bookings
+    return backends.resolved(jobs), bookings
 
 
 def refs(ids: list[str], on: str | None) -> list[JobRef]:

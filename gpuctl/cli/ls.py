@@ -20,13 +20,16 @@ def ls(
     *,
     json: bool = False,
     mine: bool = False,
+    user: str | None = None,
     free: bool = False,
     all: bool = False,
     watch: bool = False,
     on: str | None = None,
 ) -> None:
+    if mine and user is not None:
+        raise Refusal("cannot use --mine with --user", "leave out one of them", "usage")
     if watch:
-        others = [name for name, is_given in (("json", json), ("free", free), ("all", all)) if is_given]
+        others = [name for name, is_given in (("json", json), ("free", free), ("all", all), ("user", user)) if is_given]
         if others:
             raise Refusal(f"cannot use --watch with --{others[0]}", "leave out one of them", "usage")
         from gpuctl.cli import watch as watching
@@ -41,9 +44,9 @@ def ls(
     elif all or json:
         limit = None
     if on is None:
-        _print_local(backends.find(on).listing(mine=mine, limit=limit), json=json, free=free)
+        _print_local(backends.find(on).listing(mine=mine, user=user, limit=limit), json=json, free=free)
     else:
-        _print_target(backends.find(on), mine, limit, json=json, free=free)
+        _print_target(backends.find(on), mine, user, limit, json=json, free=free)
 
 
 def _print_local(listing: Listing, *, json: bool, free: bool) -> None:
@@ -60,12 +63,12 @@ def _print_local(listing: Listing, *, json: bool, free: bool) -> None:
         terminal.emit(listing_view.render(listing, terminal.width(1) or 80))
 
 
-def _print_target(backend: Backend, mine: bool, limit: int | None, *, json: bool, free: bool) -> None:
+def _print_target(backend: Backend, mine: bool, user: str | None, limit: int | None, *, json: bool, free: bool) -> None:
     from gpuctl.remote.parallel import at_once
     from gpuctl.views import overview
 
     members = backend.members()
-    outcome = at_once(members, lambda member: member.listing(mine=mine, limit=limit))
+    outcome = at_once(members, lambda member: member.listing(mine=mine, user=user, limit=limit))
     outcome.require_any()
     answers: overview.Answers = {
         str(member.target): outcome.answers.get(member) or outcome.refusals[member].message for member in members

@@ -47,14 +47,34 @@ class Backend:
         """What `submit` would do, as text."""
         raise self.unsupported("submit")
 
-    def retry(self, ref: JobRef, after: Sequence[JobRef] | None, on_note: OnNote) -> JobRef:
-        """Queue an ended job again. With `after` as None, it follows the jobs that it followed before."""
+    def retry(
+        self, ref: JobRef, after: Sequence[JobRef] | None, on_note: OnNote, changes: replies.Message | None = None
+    ) -> JobRef:
+        """Queue an ended job again. With `after` as None, that is refused if it was cancelled for want of another.
+
+        `changes` are more fields of the request, which client/triage/retrying.py makes.
+        """
         raise self.unsupported("retry")
+
+    def payload(self, ref: JobRef) -> replies.Payload:
+        raise self.unsupported("payload")
+
+    def tasks(self, sweep: int, *, after: int, unsuccessful: bool) -> replies.TaskPage:
+        raise self.unsupported("history")
+
+    def failures(self, ref: JobRef, *, after: int | None = None, limit: int | None = None) -> replies.Failures:
+        raise self.unsupported("history")
+
+    def newest(self) -> int | None:
+        """The id of the caller's newest job."""
+        raise self.unsupported("last")
 
     def cancel(self, ref: JobRef, *, force: bool = False) -> replies.Cancelled:
         raise self.unsupported("cancel")
 
-    def cancel_mine(self, ids: list[int], *, queued: bool, force: bool) -> replies.CancelledMine:
+    def cancel_mine(
+        self, ids: list[int], *, queued: bool, force: bool, of_anyone: bool = False
+    ) -> replies.CancelledMine:
         raise self.unsupported("cancel")
 
     def update(self, ref: JobRef, change: Change) -> None:
@@ -103,6 +123,7 @@ class Backend:
         self,
         *,
         mine: bool = False,
+        user: str | None = None,
         limit: int | None = None,
         after: int = 0,
         skip: int | None = None,
@@ -117,14 +138,14 @@ class Backend:
         """
         raise self.unsupported("ls")
 
-    def listing(self, *, mine: bool = False, limit: int | None = None) -> replies.Listing:
+    def listing(self, *, mine: bool = False, user: str | None = None, limit: int | None = None) -> replies.Listing:
         """The GPUs, the running jobs, and the first `limit` in the queue, or all of it."""
         if limit is not None:
-            return self.ls(mine=mine, limit=limit, skip=0)
-        listing = self.ls(mine=mine)
+            return self.ls(mine=mine, user=user, limit=limit, skip=0)
+        listing = self.ls(mine=mine, user=user)
         jobs = {job["id"]: job for job in listing["jobs"]}
         while listing["more"]:
-            page = self.ls(mine=mine, after=listing["after"])
+            page = self.ls(mine=mine, user=user, after=listing["after"])
             jobs.update((job["id"], job) for job in page["jobs"])
             listing["more"], listing["after"] = page["more"], page["after"]
         listing["jobs"] = list(jobs.values())
@@ -172,12 +193,14 @@ class Change:
         priority: int | None = None,
         keep: float | None = None,
         among_own: bool = False,
+        work: replies.Message | None = None,
     ) -> None:
         self.time = time
         self.held = held
         self.priority = priority
         self.keep = keep
         self.among_own = among_own  # even an admin's priority then counts only among the owner's jobs
+        self.work = work or {}  # the fields `demand`, `changes`, `limit` and `name`, as far as they are given
 
 
 class Terms:

@@ -10,7 +10,7 @@ from gpuctl.protocol.wire import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from collections.abc import Callable, Sequence
     from typing import Any
 
     from gpuctl.client.job_request import JobRequest
@@ -19,7 +19,19 @@ if TYPE_CHECKING:
     from gpuctl.protocol.replies import Message
 
 _NOT_KNOWN = ("`verb` must be one of", "has the unknown field")  # as release 0.1.0 words it
-_NEW_OPTIONS = ("suspendable", "idle")  # of a demand; releases before 0.3.0 do not know them
+# The fields of a job that earlier releases do not know, and the options that they stand for.
+_NEW_OPTIONS = {
+    "suspendable": "--suspendable",
+    "idle": "--idle",
+    "begin": "--begin",
+    "axes": "--param or --params",
+    "max_failures": "--max-failures",
+    "hold": "--hold",
+    "error_log": "--error",
+    "overwrite": "--overwrite",
+    "fills_logs": "that placeholder in --output or --name",
+    "snapshot": "--snapshot",
+}
 
 
 class DaemonBackend(Backend):
@@ -33,12 +45,10 @@ class DaemonBackend(Backend):
 
     def _queue(self, verb: str, fields: Message, on_note: OnNote) -> JobRef:
         try:
-            standing = self._call_with_key(verb, fields)
+            standing = send_job(lambda: self._call_with_key(verb, fields), fields)
         except connection.Unanswered as away:
             raise maybe_queued(away, self.target) from None
         except Refusal as refusal:
-            if "begin" in fields.get("batch", ()) and not _unknown_option(refusal):
-                raise if_too_old(refusal, "use --begin", self.target) from None
             raise if_too_old_for_demand(refusal, self.target) from None
         return accepted(standing, self.target, on_note)
 
@@ -55,23 +65,50 @@ class DaemonBackend(Backend):
         except Refusal as refusal:
             raise if_too_old(refusal, what, self.target) from None
 
-    def retry(self, ref: JobRef, after: Sequence[JobRef] | None, on_note: OnNote) -> JobRef:
-        fields = {**ref.fields(), "key": new_key(), "after": None}
+    def retry(
+        self, ref: JobRef, after: Sequence[JobRef] | None, on_note: OnNote, changes: Message | None = None
+    ) -> JobRef:
+        fields = {**ref.fields(), "key": new_key(), "after": None, **(changes or {})}
         if after is not None:
             require_same_host(after, self.target)
             fields["after"] = [earlier.fields() for earlier in after]
-        return self._queue("retry", fields, on_note)
+        try:
+            return self._queue("retry", fields, on_note)
+        except Refusal as refusal:
+            raise if_too_old(refusal, "retry a job with changes", self.target) from None
+
+    def payload(self, ref: JobRef) -> replies.Payload:
+        reply: replies.Payload = self._call_new(f"read what job {ref} was submitted with", "payload", ref.fields())
+        return reply
+
+    def tasks(self, sweep: int, *, after: int, unsuccessful: bool) -> replies.TaskPage:
+        fields = {"job": sweep, "after": after, "unsuccessful": unsuccessful}
+        reply: replies.TaskPage = self._call_new("list a sweep's tasks", "tasks", fields)
+        return reply
+
+    def failures(self, ref: JobRef, *, after: int | None = None, limit: int | None = None) -> replies.Failures:
+        fields = {**ref.fields(), "limit": limit} | ({} if after is None else {"after": after})
+        reply: replies.Failures = self._call_new("list a job's failures", "failures", fields)
+        return reply
+
+    def newest(self) -> int | None:
+        reply: replies.Newest = self._call_new("look up your last job", "newest", {})
+        return reply["job"]
 
     def cancel(self, ref: JobRef, *, force: bool = False) -> replies.Cancelled:
         reply: replies.Cancelled = self._call("cancel", {**ref.fields(), "force": force})
         return reply
 
-    def cancel_mine(self, ids: list[int], *, queued: bool, force: bool) -> replies.CancelledMine:
-        reply: replies.CancelledMine = self._call("cancel_mine", {"jobs": ids, "queued": queued, "force": force})
+    def cancel_mine(
+        self, ids: list[int], *, queued: bool, force: bool, of_anyone: bool = False
+    ) -> replies.CancelledMine:
+        fields = {"jobs": ids, "queued": queued, "force": force} | ({"of_anyone": True} if of_anyone else {})
+        reply: replies.CancelledMine = self._call_new("use --user", "cancel_mine", fields)
         return reply
 
     def update(self, ref: JobRef, change: Change) -> None:
-        self._call("update", ref.fields() | vars(change))
+        fields = {name: value for name, value in vars(change).items() if name != "work"}
+        self._call_new("change what a job asks for", "update", ref.fields() | fields | change.work)
 
     def suspend(self, ref: JobRef) -> replies.Moved:
         reply: replies.Moved = self._call_new(f"suspend job {ref}", "suspend", ref.fields())
@@ -122,6 +159,7 @@ class DaemonBackend(Backend):
         self,
         *,
         mine: bool = False,
+        user: str | None = None,
         limit: int | None = None,
         after: int = 0,
         skip: int | None = None,
@@ -131,7 +169,9 @@ class DaemonBackend(Backend):
         fields: Message = {"mine": mine, "limit": limit, "after": after, "begun": begun, "fresh": fresh}
         if skip is not None:
             fields.update(line=skip, fold=True)
-        reply: replies.Listing = self._call("ls", fields)
+        if user is not None:
+            fields["user"] = user
+        reply: replies.Listing = self._call_new("use --user", "ls", fields)
         reply.setdefault("reservations", [])
         for gpu in reply["gpus"]:
             gpu.setdefault("suspended", [])
@@ -257,6 +297,9 @@ def _add_new_fields(jobs: list[replies.Job], now: float) -> None:
         job.setdefault("suspension", None)
         job.setdefault("suspensions", [])
         job.setdefault("cannot_suspend", None)
+        for name in ("params", "error_log", "snapshot", "commit", "dirty", "code_changed", "retry_of", "cause"):
+            job.setdefault(name, None)  # type: ignore[misc]
+        job.setdefault("retried_as", [])
         job["demand"].setdefault("suspendable", False)
         job["demand"].setdefault("idle", None)
         if "time_left" not in job:
@@ -275,10 +318,21 @@ def if_too_old(refusal: Refusal, what: str, target: str | None) -> Refusal:
 
 
 def _unknown_option(refusal: Refusal) -> str | None:
-    for name in _NEW_OPTIONS:
+    for name, option in _NEW_OPTIONS.items():
         if f"has the unknown field {name!r}" in refusal.message:
-            return f"--{name}"
+            return option
     return None
+
+
+def send_job(send: Callable[[], Any], fields: Message) -> Any:
+    """`send` sends `fields`. A daemon before 0.4.0 cannot record a commit, which is no reason to refuse the job."""
+    try:
+        return send()
+    except Refusal as refusal:
+        if "has the unknown field 'commit'" not in refusal.message:
+            raise
+    del fields["batch"]["commit"], fields["batch"]["dirty"]
+    return send()
 
 
 def if_too_old_for_demand(refusal: Refusal, target: str | None) -> Refusal:

@@ -48,6 +48,12 @@ def log_path(job: Job, verb: str = "read the log of") -> bytes:
     return path
 
 
+def log_paths(job: Job) -> list[bytes]:
+    """Its log, and then the file for its stderr, if that is another."""
+    path, errors = log_path(job), job["access"] and job["access"].get("error_log")
+    return [path, errors] if errors and errors != path else [path]
+
+
 def exit_status(job: Job) -> int:
     """The status that a shell would give for an ended job."""
     if job["state"] == "done":

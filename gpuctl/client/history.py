@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, time, timedelta
+from fnmatch import fnmatchcase
 
 from gpuctl.client.backend import Backend
 from gpuctl.protocol.replies import Job, UnleasedSpan
@@ -24,6 +25,29 @@ def ended(
         before = page["jobs"][-1]["id"]
         if most is not None:
             most -= len(page["jobs"])
+
+
+def ended_tasks(backend: Backend, sweep: int, unsuccessful: bool) -> Iterator[Job]:
+    """In the order of their numbers."""
+    after = -1
+    while True:
+        page = backend.tasks(sweep, after=after, unsuccessful=unsuccessful)
+        yield from page["jobs"]
+        if not page["more"]:
+            return
+        after = page["after"]
+
+
+def is_named(job: Job, pattern: str | None) -> bool:
+    """`pattern` may have a shell's wildcards. None matches every job."""
+    if pattern is None or job["name"] == pattern:
+        return True
+    return bool(job["name"] and fnmatchcase(job["name"], pattern))
+
+
+def has_failed(job: Job) -> bool:
+    """A sweep has if one of its tasks has, even if the rest were then cancelled."""
+    return job["state"] in ("failed", "timeout", "lost") or bool(job["tasks"] and job["tasks"]["failed"])
 
 
 def jobs_since(backend: Backend, user: str | None, since: float) -> Iterator[Job]:

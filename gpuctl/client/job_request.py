@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # The user's variables that a mail program or a web request may need.
 _FOR_DELIVERY = (b"home", b"user", b"logname", b"tz", b"http_proxy", b"https_proxy", b"no_proxy", b"ssl_cert_file")
+LAST = -1  # in place of an id: the caller's newest job, until `backends.resolved` has looked that up
 
 
 class JobRef:
@@ -39,7 +40,9 @@ class JobRef:
         return JobRef(job["id"], None, job.get("target"))
 
     def __str__(self) -> str:
-        text = str(self.job) if self.task is None else f"{self.job}.{self.task}"
+        text = "last" if self.job == LAST else str(self.job)
+        if self.task is not None:
+            text += f".{self.task}"
         return f"{self.target}:{text}" if self.target else text
 
     def fields(self) -> Message:
@@ -82,21 +85,32 @@ class JobRequest:
     pid: int | None = None
 
     output: str | None = None
+    error: str | None = None
+    overwrite: bool = False
     after: Sequence[JobRef] = ()
     after_any: Sequence[JobRef] = ()
     begin: float | None = None
     array: tuple[Spans, int | None] | None = None  # the tasks, and how many may run at once
     file: str | None = None
+    param: Sequence[str] = ()
+    params: str | None = None
+    max_failures: int | None = None
+    snapshot: bool = False
+    hold: bool = False
     retries: int = 0
     no_restart: bool = False
     tty: bool = False
     all_or_nothing: bool = False
+    wait: bool = False
+    json: bool = False
 
     def __init__(self, command: list[bytes], environment: dict[bytes, bytes], options: dict[str, Any]) -> None:
         self.command = command
         self.environment = environment  # the caller's
         self.from_shell = True  # false for the API and the page, where no shell has set variables for this job
         self.form_lines: bytes | None = None  # the page's commands, in place of the content of `file`
+        self.param_values: dict[str, list[str] | range] = {}  # the API's, beside those of `param`
+        self.axes: list[Message] = []  # the grid as the wire has it, once `submitting.tasks` has read it
         vars(self).update(options)
 
     def copy(self) -> JobRequest:
@@ -110,6 +124,10 @@ class JobRequest:
     @property
     def spans(self) -> Spans | None:
         return self.array[0] if self.array else None
+
+    @property
+    def is_grid(self) -> bool:
+        return bool(self.param or self.param_values) or self.params is not None
 
     @property
     def task_limit(self) -> int | None:

@@ -11,7 +11,7 @@ import os
 import time
 
 from gpuctl.client import linux
-from gpuctl.client.job_request import JobRef, JobRequest, mail_addresses, webhook_url
+from gpuctl.client.job_request import LAST, JobRef, JobRequest, mail_addresses, webhook_url
 from gpuctl.protocol.units import comma_list, is_whole, parse_size, parse_time, valid_text
 from gpuctl.protocol.wire import Refusal
 
@@ -68,12 +68,14 @@ def job_id(text: str) -> dict[str, Any]:
 
 
 def job_refs(text: str) -> list[JobRef]:
-    """The jobs in a list such as "12,13.4,gpu2:7"."""
+    """The jobs in a list such as "12,13.4,gpu2:7,last"."""
     refs = []
     for item in comma_list(text):
         for word in item.split():
             on, colon, id = word.removeprefix("#").rpartition(":")
-            refs.append(JobRef(**job_id(id), target=target(on) if colon else None))
+            job, dot, task = id.partition(".")
+            fields = job_id(f"0{dot}{task}") | {"job": LAST} if job.lower() == "last" else job_id(id)
+            refs.append(JobRef(**fields, target=target(on) if colon else None))
     return refs
 
 
@@ -96,6 +98,10 @@ def slurm_argument(text: str) -> str:
 
 def _slurm_arguments(text: str) -> list[str]:
     return [slurm_argument(text)]
+
+
+def _one(text: str) -> list[str]:
+    return [text]
 
 
 def integer(text: str) -> int:
@@ -228,27 +234,36 @@ PLACE = (
 )
 BATCH = (
     Option("-o --output", "Append its output here. Default: ~/.local/state/gpud/logs/HOST-ID.log.", "FILE", _path),
+    Option("-e --error", "Send its stderr here, and not with its output.", "FILE", _path),
+    Option("--overwrite", "Empty the files of -o and -e as it first starts."),
     Option("--after", "Start when these jobs have succeeded.", "ID[,ID]", job_refs, many=True),
     Option("--after-any", "Start when these jobs have ended.", "ID[,ID]", job_refs, many=True),
     Option("--begin", 'Do not start before then: 22:00, "thu 09:00" or +2h.', "WHEN", _start),
     Option("--array", "Run it once for each task number, at most 4 at a time with %4.", "0-99[%4]", array),
     Option("--file", "Run each line of FILE as a shell command. - is stdin.", "FILE", _path),
+    Option("--param", "Run it for each value, in place of {NAME}. Repeat it for a grid.", "NAME=A,B", _one, many=True),
+    Option("--params", "Run it for each row of a CSV file, whose first row has the names.", "FILE", _path),
+    Option("--max-failures", "Hold a sweep once N tasks have failed.", "N", whole),
+    Option("--snapshot", "Run the code as it is now, whatever you edit meanwhile."),
+    Option("--hold", "Keep it from starting until `gpuctl update ID --unhold`."),
     Option("--retries", "Run it up to N more times if it fails.", "N", whole),
     Option("--no-restart", "Do not start it again after a reboot."),
     Option("--tty", "Give it a terminal, for `gpuctl attach`. It needs tmux."),
     Option("--all-or-nothing", "Start every task now, or else none, with status 75."),
 )
 JSON = Option("--json", "Print JSON.")
+WAIT = Option("--wait", "Return when it has ended, with its exit status.")
 
 OPTIONS: dict[str, tuple[Option, ...]] = {
     "run": (*DEMAND, *PLACE),
     "shell": (*DEMAND, *PLACE),
-    "submit": (*DEMAND, *BATCH, *PLACE),
+    "submit": (*DEMAND, *BATCH, *PLACE, WAIT, JSON),
     "request": (*DEMAND, Option("--pid", "Hold the GPUs until this process of yours ends.", "PID", whole), ON),
     "release": (Option("--job", "Release this lease of yours, whichever script holds it.", "ID", whole), ON),
     "ls": (
         JSON,
         Option("--mine", "List only your own jobs."),
+        Option("--user", "List only this user's jobs.", "NAME", valid_text),
         Option("--free", "Print only the numbers of the free GPUs."),
         Option("--all", "List the whole queue, however long."),
         Option("--watch", "Keep the screen up to date, with bars and sparklines. q quits."),
@@ -264,9 +279,13 @@ def refuse_elsewhere(what: str, on: str | None) -> None:
 
 
 def read_values(verb: str, given: Given) -> dict[str, Any]:
+    return read_options(OPTIONS[verb], given)
+
+
+def read_options(table: tuple[Option, ...], given: Given) -> dict[str, Any]:
     """Convert the texts that either parser found. An option that was not given is left out."""
     values: dict[str, Any] = {}
-    for option in OPTIONS[verb]:
+    for option in table:
         text = given.get(option.name)
         if text is None:
             continue

@@ -12,14 +12,21 @@ if TYPE_CHECKING:
 
 MAX_NUMEXPR_THREADS = 64  # numexpr prints an error if it is asked for more
 _PORTS = (b"MASTER_PORT", b"PET_MASTER_PORT")
-_OF_JOBS = b"JOB_ID JOB_KEY GPUS GPU_UUIDS DOCKER_GPUS ATTEMPT PORT SWEEP_ID TASK_ID DEFAULTS"
+_OF_JOBS = b"JOB_ID JOB_KEY GPUS GPU_UUIDS DOCKER_GPUS ATTEMPT PORT SWEEP_ID TASK_ID"
 _THREADS = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS", b"NUMEXPR_NUM_THREADS")
 
 
 def without_job(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
     """The environment without the variables of the job that the caller runs in, if any."""
     ours = {b"GPUD_" + name for name in _OF_JOBS.split()}
+    ours.update(name for name in environment if name.startswith(b"GPUD_PARAM_"))
     ours.update(name for name in _PORTS if environment.get(name) == environment.get(b"GPUD_PORT"))
+    return {name: value for name, value in without_thread_counts(environment).items() if name not in ours}
+
+
+def without_thread_counts(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """The environment without what `thread_counts` added."""
+    ours = {b"GPUD_DEFAULTS"}
     for entry in environment.get(b"GPUD_DEFAULTS", b"").split():
         name, _, value = entry.partition(b"=")
         if environment.get(name) == value:  # otherwise the user has changed it since

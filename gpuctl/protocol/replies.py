@@ -59,6 +59,8 @@ class Demand(_DemandExtras):
 
 class _TasksExtras(TypedDict, total=False):
     suspended: int  # of those that count as running
+    max_failures: int | None  # releases before 0.4.0 send neither this nor the next
+    params: list[str]  # their names
 
 
 class Tasks(_TasksExtras):
@@ -81,7 +83,11 @@ class Stint(TypedDict):
     gpus: list[int]
 
 
-class Access(TypedDict):
+class _AccessExtras(TypedDict, total=False):
+    error_log: bytes | None  # releases before 0.4.0 do not send it
+
+
+class Access(_AccessExtras):
     """What a job's owner needs to read its log or attach to it. JSON leaves it out."""
 
     log: bytes | None
@@ -139,7 +145,21 @@ class _OfSuspending(TypedDict, total=False):
     cannot_suspend: str | None  # of a running job that gpud may suspend by itself: why it could not now
 
 
-class _JobExtras(_FromTarget, _Prospect, _OfSuspending, total=False):
+class _OfStudies(TypedDict, total=False):
+    """Releases before 0.4.0 send none of these."""
+
+    params: dict[str, str] | None
+    error_log: str | None
+    snapshot: str | None
+    commit: str | None
+    dirty: bool | None
+    code_changed: str | None  # how its repository changed while it waited
+    retry_of: int | None
+    retried_as: list[int]
+    cause: str | None  # of its end
+
+
+class _JobExtras(_FromTarget, _Prospect, _OfSuspending, _OfStudies, total=False):
     begin: float | None  # release 0.1.0 does not send this or the next two
     waited_for: str | None  # why it waited, once it has started
     time_left: float | None
@@ -358,6 +378,33 @@ class HistoryPage(TypedDict):
     now: float
     jobs: list[Job]
     more: bool
+
+
+class TaskPage(HistoryPage):
+    after: int  # asks for the next page
+
+
+class Failures(TaskPage):
+    """What has become of a job's tasks that did not succeed. `jobs` has the last run of those that are left."""
+
+    left: int
+    mended: int
+    retrying: int
+    under_way: list[int]  # the live jobs that retry them
+    family: list[int]  # the job that was first submitted, its retries, and theirs
+
+
+class Newest(TypedDict):
+    job: int | None
+
+
+class Payload(TypedDict):
+    """What a submitted job was stored with."""
+
+    payload: bytes
+    command: list[bytes]
+    cwd: bytes
+    params: dict[str, bytes]
 
 
 class EventPage(TypedDict):

@@ -183,13 +183,6 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def with_task(text: bytes, task: int | None) -> bytes:
-    """Put the task's number for `{task}`. `${task}` is a shell's variable, and stays."""
-    if task is None:
-        return text
-    return b"${task}".join(part.replace(b"{task}", b"%d" % task) for part in text.split(b"${task}"))
-
-
 def shortened(command: list[bytes]) -> list[bytes]:
     """The part of a command that is sent to the daemon: its first MAX_SHOWN bytes."""
     room = MAX_SHOWN

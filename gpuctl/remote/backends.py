@@ -9,10 +9,16 @@ import os
 
 from gpuctl.client import options
 from gpuctl.client.daemons import LocalBackend
+from gpuctl.client.job_request import LAST, JobRef
+from gpuctl.protocol.wire import Refusal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from gpuctl.client.backend import Backend
+    from gpuctl.client.job_request import JobRequest
+    from gpuctl.client.notes import OnNote
     from gpuctl.remote.targets import Target
 
 _made: dict[Target, Backend] = {}  # each keeps its connection for as long as the process lives
@@ -26,6 +32,25 @@ def find(on: str | None) -> Backend:
     from gpuctl.remote import targets
 
     return _backend_for(targets.find(options.target(on)))
+
+
+def resolved(refs: Sequence[JobRef], on: str | None = None) -> list[JobRef]:
+    """With a job's id for each `last`. That is looked up on its own target, or else on `on`."""
+    return [_newest(ref, on) if ref.job == LAST else ref for ref in refs]
+
+
+def _newest(ref: JobRef, on: str | None) -> JobRef:
+    backend = find(ref.target or on)
+    id = backend.newest()
+    if id is None:
+        raise Refusal("cannot find your last job: you have had none", "see other jobs with `gpuctl ls`", "unknown")
+    return JobRef(id, ref.task, backend.target)
+
+
+def submit(request: JobRequest, on_note: OnNote) -> list[JobRef]:
+    """Queue a job wherever it is to go."""
+    request.after, request.after_any = resolved(request.after, request.on), resolved(request.after_any, request.on)
+    return find(request.on).submit(request, on_note)
 
 
 def import_everything() -> None:

@@ -14,10 +14,11 @@ import time
 
 from gpuctl import terminal
 from gpuctl.client import connection, linux
-from gpuctl.client.batch import tasklines
-from gpuctl.client.variables import job_variables
-from gpuctl.protocol import smallpack
-from gpuctl.protocol.units import shortened, with_task
+from gpuctl.client.batch import filling, revision, tasklines
+from gpuctl.client.commands import launchers
+from gpuctl.client.variables import job_variables, thread_counts, without_thread_counts
+from gpuctl.protocol import smallpack, templates
+from gpuctl.protocol.units import readable, shortened
 from gpuctl.protocol.wire import LASTING, STEP, TURNED_AWAY, Refusal
 from gpuctl.runner import command
 from gpuctl.runner.keeper_base import DOWN_RETRY_WITH_NEWS, KeeperBase, Reporter
@@ -49,15 +50,22 @@ def main(order: Message) -> NoReturn:
 
 
 def _run(order: Message, payload: Message) -> None:
-    forkserver, environment = os.getppid(), payload["environment"]
-    argv = _arguments(order, payload)
+    forkserver, snapshot = os.getppid(), payload.get("snapshot")
+    argv = _arguments(order, payload | snapshot["work"] if snapshot else payload)
+    environment = _environment(order, payload, argv)
     _announce(order, "folder")
     try:
         os.chdir(order["cwd"])
     except OSError as error:
         raise Refusal(f"cannot enter its folder: {error.strerror}") from None
+    begin: Message = {"shown": shortened(_arguments(order, payload)) if "lines" in payload else None}
+    if snapshot:
+        _require_snapshot(snapshot["path"])
+    elif payload.get("revision") and "demand" in order:  # a daemon before 0.4.0 would refuse the field
+        begin["code_changed"] = revision.change_since(payload["revision"], order["cwd"], environment)
     _announce(order, "log")
     log = _open_log(order["log"], order["own_log"])
+    errors = _open_log(order["error_log"], private=False) if order.get("error_log") else log
     try:
         os.sched_setaffinity(0, payload["cpus"])
     except OSError:
@@ -66,8 +74,7 @@ def _run(order: Message, payload: Message) -> None:
         _announce(order, "terminal")
     tty = Tty(f"{order['terminal']}{os.getpid()}", environment, log) if order["terminal"] else None
     try:
-        shown = shortened(argv) if "lines" in payload else None
-        _keep(order, argv, environment, log, tty, shown, forkserver, payload.get("script_shell", b"/bin/sh"))
+        _keep(order, argv, environment, (log, errors), tty, begin, forkserver, payload.get("script_shell", b"/bin/sh"))
     finally:
         if tty:
             tty.close()
@@ -83,9 +90,9 @@ def _keep(
     order: Message,
     argv: list[bytes],
     environment: dict[bytes, bytes],
-    log: int,
+    logs: tuple[int, int],
     tty: Tty | None,
-    shown: object,
+    begin: Message,
     forkserver: int,
     sh: bytes,
 ) -> None:
@@ -96,7 +103,7 @@ def _keep(
     if (child := os.fork()) == 0:
         try:
             os.setpgid(0, 0)
-            streams = [tty.take()] * 3 if tty else [os.open(os.devnull, os.O_RDONLY), log, log]
+            streams = [tty.take()] * 3 if tty else [os.open(os.devnull, os.O_RDONLY), *logs]
             for target, fd in enumerate(streams):
                 os.dup2(fd, target)
             linux.close_all_but({0, 1, 2, gate_in})
@@ -108,12 +115,14 @@ def _keep(
     path = os.fsdecode(order["socket"])
     fields = {key: order[key] for key in ("job", "key", "attempt")}
     _announce(order, "begin")
-    link, grant = _begin(path, {**fields, "command": child, "shown": shown}, forkserver)
+    link, grant = _begin(path, {**fields, "command": child, **begin}, forkserver)
     if not grant["granted"]:
         os.kill(child, _signal.SIGKILL)
         os.waitpid(child, 0)
         raise Refusal(TURNED_AWAY)
-    os.dup2(log, 2)
+    if order.get("overwrite"):  # only now, since another keeper may have got the job
+        _empty(logs)
+    os.dup2(logs[1], 2)
     os.chdir("/")
     variables = job_variables(order["job"], order["key"], grant, environment)
     _Keeper(child, order["receipt"], tty).keep(
@@ -123,10 +132,41 @@ def _keep(
 
 def _arguments(order: Message, payload: Message) -> list[bytes]:
     task = order["task"]
+    values = templates.of_task(task, order.get("params", {}))
     if "lines" in payload:
-        return [payload["shell"], b"-c", with_task(tasklines.unpack(payload["lines"], task)[0], task)]
-    # The daemon's copy of a very long command is cut short.
-    return [with_task(word, task) for word in payload.get("command") or order["command"]]
+        return [payload["shell"], b"-c", templates.fill(tasklines.unpack(payload["lines"], task)[0], values)]
+    # The daemon's copy of a very long command is cut short, and that of a grid's has been filled in already.
+    return filling.fill_command(payload.get("command") or order["command"], values)
+
+
+def _environment(order: Message, payload: Message, argv: list[bytes]) -> dict[bytes, bytes]:
+    environment: dict[bytes, bytes] = payload["environment"]
+    demand = order.get("demand")
+    if demand and demand["cpus"] != payload.get("threads_for", demand["cpus"]):  # `update` or `retry` has changed it
+        environment = without_thread_counts(environment)
+        threads = demand["cpus"] and max(1, demand["cpus"] // launchers.processes(argv, demand["gpus"]))
+        environment |= thread_counts(threads, environment, any(b"OMP_NUM_THREADS=" in word for word in argv))
+    if "snapshot" in payload:
+        environment = environment | payload["snapshot"]["environment"]
+    return environment | {templates.variable(name): value for name, value in order.get("params", {}).items()}
+
+
+def _require_snapshot(path: bytes) -> None:
+    try:
+        os.stat(path)
+    except OSError as error:
+        # Without the folder above it, the disk may only be away.
+        is_gone = error.errno == errno.ENOENT and os.path.isdir(os.path.dirname(path))
+        why = f"cannot find its snapshot, {readable(path)}: {error.strerror}; `gpuctl retry --snapshot` takes a new one"
+        raise Refusal(why, code="lasting" if is_gone else "refused") from None
+
+
+def _empty(logs: tuple[int, int]) -> None:
+    for log in logs:
+        try:
+            os.ftruncate(log, 0)
+        except OSError:
+            pass  # it is a device or a pipe
 
 
 def _open_log(path: bytes, private: bool) -> int:

@@ -1,6 +1,6 @@
 """`show`: all that is known of one job."""
 
-from gpuctl.client.job_request import start_times
+from gpuctl.client.job_request import JobRef, start_times
 from gpuctl.protocol.replies import Demand, Job
 from gpuctl.protocol.units import commas, count, format_size, format_time
 from gpuctl.views.text import (
@@ -8,6 +8,7 @@ from gpuctl.views.text import (
     gpu_use,
     id_beside,
     moment,
+    params_text,
     progress,
     ran,
     ref,
@@ -76,6 +77,25 @@ def _times_suspended(job: Job) -> str | None:
     return f"once, for {length}" if len(spans) == 1 else f"{len(spans)} times, for {length} in all"
 
 
+def _limits_of_sweep(job: Job) -> str | None:
+    tasks, parts = job["tasks"], []
+    if tasks and tasks["limit"]:
+        parts.append(f"{tasks['limit']} at a time")
+    if tasks and (most := tasks.get("max_failures")):
+        parts.append(f"held after {count(most, 'failure')}")
+    return ", ".join(parts) or None
+
+
+def _retry_of(job: Job) -> str | None:
+    earlier = job.get("retry_of")
+    return str(JobRef(earlier, job["task"], job.get("target"))) if earlier else None
+
+
+def _commit(job: Job) -> str | None:
+    commit = job.get("commit")
+    return commit and commit[:12] + (", with uncommitted changes" if job.get("dirty") else "")
+
+
 def facts(job: Job, now: float) -> list[list[str]]:
     """A label and a value for each thing that is known."""
     cpus, ram, use = job["demand"]["cpus"], job["demand"]["ram"], gpu_use(job)
@@ -86,6 +106,7 @@ def facts(job: Job, now: float) -> list[list[str]]:
     if is_of_script and job["state"] == "ending":
         reasons.append("its script holds the GPUs until it releases them or ends")
     has_own_id = job["sweep"] not in (None, job["id"])
+    grid = job["tasks"].get("params", []) if job["tasks"] else []
     fence = "fenced" if job["fenced"] else "not fenced"
     known = {
         "job": ref(job) + (f" (id {id_beside(job, job['id'])})" if has_own_id else ""),
@@ -94,13 +115,21 @@ def facts(job: Job, now: float) -> list[list[str]]:
         "state": _state(job),
         "reason": "; ".join(reasons) or None,
         "tasks": job["tasks"] and progress(job["tasks"]),
+        "params": params_text(job.get("params") or {}) or ", ".join(grid) or None,
+        "limits": _limits_of_sweep(job),
         "attempt": job["attempt"] if job["attempt"] > 1 else None,
         "after": commas(id_beside(job, id) for id in job["after"]) or None,
         "after any": commas(id_beside(job, id) for id in job["after_any"]) or None,
         "script" if is_of_script else "command": command_line(job["command"]),
+        "retry of": _retry_of(job),
+        "retried as": commas(id_beside(job, id) for id in job.get("retried_as", ())) or None,
         "pid": job["pid"],
         "folder": job["cwd"],
+        "commit": _commit(job),
+        "warning": job.get("code_changed"),
+        "snapshot": job.get("snapshot"),
         "log": job["log"],
+        "stderr": job.get("error_log"),
         "demand": _demand(job["demand"]),
         "CPUs": _with_enforcement(job, "cpus", str(cpus)) if cpus else None,
         "RAM": _with_enforcement(job, "ram", format_size(ram)) if ram else None,
@@ -128,8 +157,11 @@ def facts(job: Job, now: float) -> list[list[str]]:
     return [[label, str(value)] for label, value in known.items() if value is not None]
 
 
-def render(job: Job, now: float) -> str:
+def render(job: Job, now: float, failures: list[str] | None = None) -> str:
+    """The lines about its `failures` come last, where the eye is."""
     lines = table(facts(job, now), None)
     if job.get("events"):
         lines += ["", *table([[moment(event["time"]), event["text"]] for event in job["events"]], None)]
+    if failures:
+        lines += ["", *failures]
     return "\n".join(lines) + "\n"

@@ -93,11 +93,14 @@ def by_hosts(remarks: dict[str, list[str]]) -> list[str]:
 def in_order(jobs: list[Job]) -> list[Job]:
     """Those that run, then those that wait in their likely order, then the rest.
 
-    A sweep stands for its tasks, except for those that are suspended: each of them has a reason of its own.
+    A sweep stands for its tasks, except for those that are suspended, and have a reason of their own, and those of a
+    grid that run, and have values of their own.
     """
-    jobs = [job for job in jobs if not job["sweep"] or job.get("suspension")]
+    jobs = [job for job in jobs if not job["sweep"] or job.get("suspension") or (job.get("params") and job["started"])]
     foreseen = [(start, job["place"]) for job in jobs if job["place"] and (start := _likely_start(job)) is not None]
-    return sorted(jobs, key=lambda job: (*_rank(job, foreseen), job.get("target", ""), job["id"]))
+    return sorted(
+        jobs, key=lambda job: (*_rank(job, foreseen), job.get("target", ""), job["sweep"] or job["id"], job["id"])
+    )
 
 
 def _likely_start(job: Job) -> float | None:

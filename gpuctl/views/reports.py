@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from datetime import datetime
 from typing import Any
 
@@ -11,6 +12,7 @@ from gpuctl.protocol.units import commas, count, format_size, format_time, print
 from gpuctl.views.text import command_line, gpu_use, moment, public, ran, ref, table, title
 
 _JOULES_PER_KWH = 3.6e6
+_NUMBER = re.compile(r"-[0-9]*\.?[0-9]+(?:e-?[0-9]+)?")  # a parameter's value, which is no formula
 _HISTORY_COLUMNS = ["id", "user", "name", "command", "state", "exit_code", "reason", "submitted", "started", "ended"]
 _USAGE_COLUMNS = ["gpu_hours", "gpu_hours_used", "energy_kwh", "peak_gpu_memory", "peak_ram"]
 # The key in JSON, and the column in CSV.
@@ -34,7 +36,7 @@ def _usage(source: dict[str, Any]) -> dict[str, Any]:
 def _cell(value: object) -> object:
     """A spreadsheet would take text that begins with one of these signs for a formula."""
     if isinstance(value, str):
-        looks_like_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+        looks_like_formula = value.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(value)
         return "'" + printable(value) if looks_like_formula else printable(value)
     return f"{value:.6f}" if isinstance(value, float) else value
 
@@ -75,7 +77,11 @@ def history_csv(jobs: list[Job]) -> str:
     for row in rows:
         row |= {key: iso(row[key]) for key in ("submitted", "started", "ended") if row[key]}
         row |= {"command": command_line(row["command"]), **_usage(row)}
-    return _csv([*_HISTORY_COLUMNS, "sweep", "task", *_USAGE_COLUMNS], rows)
+    names = list(dict.fromkeys(name for job in jobs for name in job.get("params") or ()))
+    for row in rows:
+        row |= {f"param_{name}": (row.get("params") or {}).get(name) for name in names}
+    params = [f"param_{name}" for name in names]
+    return _csv([*_HISTORY_COLUMNS, "sweep", "task", *_USAGE_COLUMNS, *params], rows)
 
 
 def report_row(row: Row) -> dict[str, Any]:

@@ -92,8 +92,18 @@ def is_on_slurm(item: Job | Listing) -> bool:
 
 
 def title(job: Job) -> str:
-    """A job's name, or else its command."""
-    return job["name"] or command_line(job["command"])
+    """A job's name, or else its command. A task's values come first, since that is where a grid's tasks differ."""
+    what, params = job["name"] or command_line(job["command"]), job.get("params")
+    return f"[{params_text(params)}] {what}" if params else what
+
+
+def params_text(params: dict[str, str]) -> str:
+    return " ".join(f"{name}={command_line([value])}" for name, value in params.items())
+
+
+def ref_with_params(job: Job) -> str:
+    params = job.get("params")
+    return f"{ref(job)} {params_text(params)}" if params else ref(job)
 
 
 def state(job: Job, *, with_progress: bool = True) -> str:

@@ -103,7 +103,7 @@ class Engine:
             case events.Confirm():
                 return [Confirmed(now.wall, event.job.id)]
             case events.TakeOffer():
-                return offers.take(table, event.job, event.lease, event.shown, now)
+                return offers.take(table, event.job, event.lease, event.shown, event.code_changed, now)
             case events.Update():
                 return self._update(event, now)
             case events.Join():

@@ -37,6 +37,7 @@ class TakeOffer:
     job: Job
     lease: Lease  # from `offers.lease_for`, with the cgroup that the command has been put in
     shown: tuple[bytes, ...] | None = None  # its line of a --file
+    code_changed: str | None = None
 
 
 @dataclass(frozen=True)

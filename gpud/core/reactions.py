@@ -66,8 +66,10 @@ def _after_job_record(table: Table, job: Job, record: JobRecord, now: Now) -> li
             return ready_for_offer(table, job, now)
         case records.Updated():
             _withdraw_offer_if_parked(table, job)
+            if record.demand:
+                table.offers.pop(job.id, None)
             return [effects.ReadGpus(), effects.Watch(job)]
-        case records.Postponed() | records.Resumed():
+        case records.Postponed() | records.Resumed() | records.Throttled():
             _withdraw_offer_if_parked(table, job)
             return [effects.ReadGpus()]
         case records.Started():

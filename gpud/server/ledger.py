@@ -85,7 +85,7 @@ class Ledger:
 
     def job(self, id: int, task: int | None = None) -> Job:
         """A job, live or ended. A task that has not become a job is made up, and has its sweep's id."""
-        job = self.table.state.jobs.get(id) or self._store.history.job(id)
+        job = self.find(id)
         if job is None:
             hint = f"see jobs with `{mentions.LS}` and `{mentions.HISTORY}`"
             raise Refusal(f"cannot find job {mentions.job(id)}", hint, "unknown")
@@ -94,12 +94,28 @@ class Ledger:
         if job.sweep and sweeps.is_to_come(job, task):
             made_up = sweeps.task_of(job, task, job.id)
             return made_up if job.live else replace(made_up, state="cancelled", ended=job.ended, reason=job.reason)
-        found = self.by_key(job.spec.uid, sweeps.task_key(job, task))
-        if found and found.parent == job.id:
+        if found := self.find_task(job, task):
             return found
         why = "that sweep has no such task" if job.sweep else f"job {job.marked_id} is no sweep"
         ref = mentions.job(f"{id}.{task}")
         raise Refusal(f"cannot find task {ref}: {why}", f"see `gpuctl show {job.marked_id}`", "unknown")
+
+    def find(self, id: int) -> Job | None:
+        return self.table.state.jobs.get(id) or self._store.history.job(id)
+
+    def find_task(self, sweep: Job, task: int) -> Job | None:
+        """None unless it has become a job, and is still remembered."""
+        found = self.by_key(sweep.spec.uid, sweeps.task_key(sweep, task))
+        return found if found and found.parent == sweep.id else None
+
+    def retries_of(self, ids: list[int]) -> dict[int, list[int]]:
+        """For each of these jobs that has been retried, the new jobs' ids in order."""
+        found: dict[int, list[int]] = {}
+        with suppress(Refusal):  # a damaged history must not stop a listing
+            found = self._store.history.retries_of(ids) if ids else {}
+        for id in self.table.state.retries.keys() & ids:
+            found[id] = sorted({*found.get(id, ()), *self.table.state.retries[id]})
+        return found
 
     def by_key(self, uid: int, key: str) -> Job | None:
         with suppress(Refusal):  # a damaged history must not stop new jobs

@@ -4,8 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
-from gpuctl.protocol import mentions, replies
-from gpuctl.protocol.units import readable, with_task
+from gpuctl.protocol import grids, mentions, replies, templates
+from gpuctl.protocol.units import readable
 from gpud.core.bookings import phases
 from gpud.core.forecast.waits import Wait, Waits
 from gpud.core.gpus.status import Status, status_of
@@ -83,13 +83,41 @@ def standing(table: Table, job: Job) -> replies.Standing:
 
 
 def log_path(job: Job) -> bytes | None:
+    """A sweep's keeps the placeholders in which its tasks differ."""
     batch = job.spec.batch
     if batch is None:
         return None
     if not batch.own_log:
-        return with_task(batch.log, batch.task)
-    ending = b".{task}.log" if job.sweep else b".log"
-    return batch.log + job.ref.encode() + ending
+        return _filled_path(job, batch.log)
+    ending = b".{task}" if job.sweep else b""
+    if batch.params or (job.sweep and job.sweep.axes):
+        ending += templates.fill_path(b".{params}", _values_for_paths(job))
+    return batch.log + job.ref.encode() + ending + b".log"
+
+
+def error_log_path(job: Job) -> bytes | None:
+    batch = job.spec.batch
+    return _filled_path(job, batch.error_log) if batch and batch.error_log else None
+
+
+def _filled_path(job: Job, path: bytes) -> bytes:
+    assert job.spec.batch
+    if not job.spec.batch.fills_logs:
+        return templates.fill(path, templates.of_task(job.task, {}))
+    return templates.fill_path(path, _values_for_paths(job) | templates.of_task(job.task, job.params))
+
+
+def _values_for_paths(job: Job) -> dict[bytes, bytes]:
+    values = {b"sweep": b"%d" % (job.parent or job.id), b"host": os.fsencode(host())}
+    if job.sweep:
+        return values
+    program = os.path.basename(job.spec.command[0]) if job.spec.command else b""
+    return values | {
+        b"id": job.ref.encode(),
+        b"job": b"%d" % job.id,
+        b"name": job.spec.name.encode() if job.spec.name else program,
+        b"params": b",".join(name.encode() + b"=" + value for name, value in job.params.items()),
+    }
 
 
 def terminal_name(job: Job) -> str | None:
@@ -120,10 +148,12 @@ def _tasks(table: Table, job: Job) -> replies.Tasks | None:
         "running": running,
         "suspended": sum(task.parent == job.id for task in table.state.suspended.values()),
         "done": ended["done"],
-        "failed": ended["failed"] + ended["timeout"] + ended["lost"],
+        "failed": job.progress.failures,
         "cancelled": ended["cancelled"] + left - waiting,
         "unsuccessful": job.progress.unfinished[:MAX_UNSUCCESSFUL],
         "limit": job.sweep.limit,
+        "max_failures": job.sweep.max_failures,
+        "params": grids.names(job.sweep.axes),
         "spans": [[span.first, span.last, span.step] for span in job.sweep.spans],
     }
 
@@ -154,7 +184,7 @@ def name_of(table: Table, uuid: str) -> int | str:
     return gpu.label if gpu.parent else gpu.index
 
 
-def _demand(table: Table, job: Job) -> replies.Demand:
+def demand_of(table: Table, job: Job) -> replies.Demand:
     demand = job.spec.demand
     return {
         "gpus": demand.gpus,
@@ -182,7 +212,7 @@ def _demand(table: Table, job: Job) -> replies.Demand:
 def _job(table: Table, job: Job, viewer: int) -> replies.Job:
     spec, batch, lease = job.spec, job.spec.batch, job.lease
     is_own = viewer == spec.uid
-    log = log_path(job) if is_own else None
+    log, error_log = (log_path(job), error_log_path(job)) if is_own else (None, None)
     gpus = sorted(index for task in table.state.members(job) for index in task.indices) if job.sweep else job.indices
     stints, usage = _stints(job), table.usage_of(job)
     gpu_seconds = job.progress.gpu_seconds if job.progress else sum(stint.gpu_seconds for stint in stints)
@@ -200,7 +230,7 @@ def _job(table: Table, job: Job, viewer: int) -> replies.Job:
         "kind": spec.kind,
         "name": spec.name,
         "command": [readable(word) for word in spec.command],
-        "demand": _demand(table, job),
+        "demand": demand_of(table, job),
         "state": lifecycle.shown_state(job),
         "reason": job.reason,
         "place": None,
@@ -228,7 +258,16 @@ def _job(table: Table, job: Job, viewer: int) -> replies.Job:
         # Others see what ps would show them, and ps shows no folder.
         "cwd": readable(spec.cwd) if spec.cwd and (is_own or viewer == 0) else None,
         "log": readable(log) if log else None,
-        "access": {"log": log, "terminal": terminal_name(job)} if is_own else None,
+        "error_log": readable(error_log) if error_log else None,
+        "access": {"log": log, "error_log": error_log, "terminal": terminal_name(job)} if is_own else None,
+        "params": {name: readable(value) for name, value in job.params.items()} or None,
+        "snapshot": readable(batch.snapshot) if batch and batch.snapshot and is_own else None,
+        "commit": batch.commit if batch else None,
+        "dirty": batch.dirty if batch else None,
+        "code_changed": job.code_changed,
+        "retry_of": job.retry_of,
+        "retried_as": [],
+        "cause": job.cause,
         "stints": [{"begun": stint.begun, "ended": stint.ended, "gpus": list(stint.gpus)} for stint in stints],
         "gpu_seconds": gpu_seconds,
         "gpu_seconds_used": gpu_seconds * usage.busy / usage.observed if usage.observed else None,

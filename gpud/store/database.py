@@ -25,6 +25,8 @@ CREATE INDEX IF NOT EXISTS events_by_time ON events (time);
 CREATE TABLE IF NOT EXISTS bases (id INTEGER PRIMARY KEY, user TEXT, last_job INTEGER, data BLOB);
 CREATE INDEX IF NOT EXISTS bases_by_user ON bases (user);
 CREATE TABLE IF NOT EXISTS sizes (user TEXT PRIMARY KEY, bytes INTEGER);
+CREATE TABLE IF NOT EXISTS retries (job INTEGER PRIMARY KEY, earlier INTEGER);
+CREATE INDEX IF NOT EXISTS retries_by_earlier ON retries (earlier);
 COMMIT;
 """
 # Each holds all that a listing asks about, so that the search for a page reads no job that it leaves out.
@@ -139,7 +141,7 @@ class Database:
             with closing(sqlite3.connect(self.file)) as db:
                 # Without the last, a row that is replaced would be counted twice.
                 db.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA recursive_triggers=ON")
-                if not is_current(db):
+                if not (is_current(db) and has_retries(db)):
                     db.executescript(_TABLES)
                 if is_new:
                     upgrade(db)
@@ -156,6 +158,11 @@ class Database:
 
 def is_current(db: sqlite3.Connection) -> bool:
     return bool(db.execute("PRAGMA user_version").fetchone()[0] >= VERSION)
+
+
+def has_retries(db: sqlite3.Connection) -> bool:
+    """Releases before 0.4.0 made no such table."""
+    return bool(db.execute("SELECT 1 FROM sqlite_master WHERE name = 'retries'").fetchall())
 
 
 def upgrade(db: sqlite3.Connection) -> None:

@@ -1,6 +1,6 @@
 """Ended jobs and past events. They arrive here just before a snapshot drops them.
 
-`job` and `by_key` read a few pages, and may be called on the loop. Every other method may take long.
+`job`, `by_key` and `retries_of` read a few pages, and may be called on the loop. Every other method may take long.
 """
 
 import sqlite3
@@ -10,6 +10,7 @@ from typing import TypeVar
 
 import msgpack
 
+from gpuctl.protocol.units import commas
 from gpud.core.state import codec
 from gpud.core.state.model import AuditEvent, AuditFilter, Job, JobFilter
 from gpud.store import database, delta
@@ -81,6 +82,17 @@ class History:
     def by_key(self, uid: int, key: str) -> Job | None:
         return self._look_up("key", f"{uid} {key}")
 
+    def retries_of(self, ids: list[int]) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        with self.database.guarded():
+            db = self.database.kept_connection()
+            if db is None or not database.has_retries(db):
+                return {}
+            query = f"SELECT earlier, job FROM retries WHERE earlier IN ({commas(ids)}) ORDER BY job"
+            for earlier, job in db.execute(query).fetchall():
+                found.setdefault(earlier, []).append(job)
+        return found
+
     def _look_up(self, column: str, value: object) -> Job | None:
         with self.database.guarded():
             if (db := self.database.kept_connection()) is None:
@@ -135,6 +147,8 @@ class History:
                 key = f"{job.spec.uid} {job.spec.key}"
                 row = job.id, job.spec.user, job.ended, key, job.parent, bool(job.sweep), _stored_form(db, job)
                 db.execute("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+                if job.retry_of:
+                    db.execute("INSERT OR REPLACE INTO retries VALUES (?, ?)", [job.id, job.retry_of])
             db.executemany(
                 "INSERT OR REPLACE INTO events VALUES (?, ?, ?, ?, ?)",
                 ((e.seq, e.time, e.job, e.user, msgpack.packb(codec.brief(e))) for e in events),
@@ -165,6 +179,7 @@ class History:
                 jobs = "SELECT id FROM jobs WHERE ended < ? AND NOT EXISTS (SELECT 1 FROM events WHERE job = jobs.id)"
                 gone += db.execute(f"DELETE FROM jobs WHERE id IN ({jobs} LIMIT ?)", [before, most]).rowcount
             if gone:
+                db.execute("DELETE FROM retries WHERE NOT EXISTS (SELECT 1 FROM jobs WHERE id = retries.job)")
                 db.execute("DELETE FROM bases WHERE last_job < (SELECT coalesce(min(id), 1 << 62) FROM jobs)")
                 self._count(db)
             return gone

@@ -13,7 +13,7 @@ from gpuctl.cli import following
 from gpuctl.cli.remote import relay
 from gpuctl.client import connection, linux, logfile, options
 from gpuctl.client.batch import submitting
-from gpuctl.client.daemons import LocalBackend
+from gpuctl.client.daemons import LocalBackend, send_job
 from gpuctl.client.job_request import JobRef, JobRequest
 from gpuctl.protocol import syscalls, wire
 from gpuctl.protocol.replies import Message
@@ -90,9 +90,10 @@ def _fit(order: Message) -> Any:
 
 def _submit(order: Message) -> Any:
     request = _request(order)
+    request.axes = order.get("axes", [])
     fields = submitting.prepare(request, order["lines"], request.spans, terminal.show_note)
     fields["key"], fields["batch"]["provisional"] = order["key"], order["provisional"]
-    return connection.call("submit", fields, connection.FIRST_CONTACT_SECONDS)
+    return send_job(lambda: connection.call("submit", fields, connection.FIRST_CONTACT_SECONDS), fields)
 
 
 # The daemon's replies are passed on as they are, with their `mentions`.

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 
 from gpuctl.client import linux, programs
-from gpuctl.client.batch import logpath
+from gpuctl.client.batch import logpath, revision
 from gpuctl.client.commands import cautions, commandline, inheritance
-from gpuctl.protocol import smallpack, wire
+from gpuctl.protocol import smallpack, templates, wire
 from gpuctl.protocol.units import format_size, readable
 from gpuctl.protocol.wire import Refusal
 
@@ -25,22 +25,29 @@ _OF_THIS_PROCESS = ("/dev/std", "/dev/tty", "/dev/fd/", "/proc/self/")
 def import_everything() -> None:
     """Load what `submit` loads only on demand. A process that lives long must: an upgrade may replace the files."""
     from gpuctl.client import when  # noqa: F401
-    from gpuctl.client.batch import taskfile, tasklines  # noqa: F401
+    from gpuctl.client.batch import params, taskfile, tasklines  # noqa: F401
     from gpuctl.client.commands import placeholders  # noqa: F401
 
 
 def tasks(request: JobRequest, on_note: OnNote) -> tuple[bytes | None, Spans | None]:
-    """The first step, taken on the caller's machine: check the command, and read a --file.
+    """The first step, taken on the caller's machine: check the command, and read a --file or a grid.
 
-    Returns the packed commands of a --file, and a sweep's task numbers.
+    Returns the packed commands of a --file, and a sweep's task numbers. A grid goes in `request.axes`.
     """
-    argv, output = request.command, request.output or ""
+    argv = request.command
     if bool(argv) == (request.file is not None):
         hint = "name a command, as in `gpuctl submit -- python train.py`, or a --file of them"
         raise Refusal("cannot submit both a command and a file" if argv else "cannot submit nothing", hint, "usage")
-    if output == "-" or output.startswith(_OF_THIS_PROCESS):
-        hint = "name a file, and use `gpuctl logs -f`"
-        raise Refusal(f"cannot send the output to {output}", hint, "usage", "output-not-a-file")
+    for output in filter(None, (request.output, request.error)):
+        if output == "-" or output.startswith(_OF_THIS_PROCESS):
+            hint = "name a file, and use `gpuctl logs -f`"
+            raise Refusal(f"cannot send the output to {output}", hint, "usage", "output-not-a-file")
+    if request.file is not None and request.is_grid:
+        hint = "name a command, as in `gpuctl submit --param lr=1e-3,3e-4 -- python train.py --lr {lr}`"
+        raise Refusal("cannot submit both a grid and a --file", hint, "usage")
+    if request.max_failures is not None and not (request.is_grid or request.array or request.file):
+        hint = "it is for --array, --param, --params and --file; --retries runs one job again"
+        raise Refusal("cannot use --max-failures: the job is no sweep", hint, "usage")
     if request.begin is not None and request.all_or_nothing:
         why = "--all-or-nothing starts every task now, or none"
         raise Refusal(f"cannot use --begin: {why}", "leave out one of them, or book the GPUs with `reserve`", "usage")
@@ -50,11 +57,21 @@ def tasks(request: JobRequest, on_note: OnNote) -> tuple[bytes | None, Spans | N
         for note in cautions.of_submitted(request, [[b"sh", b"-c", line] for line in _first_lines(lines)], True):
             on_note(note)
         return lines, spans
-    if request.array and not request.spans:
+    numbers = _read_grid(request, on_note) if request.is_grid else request.spans
+    if request.array and not numbers:
         raise Refusal("--array: cannot tell which tasks to run", "give a range too, as in 0-99%4", "usage")
-    for note in cautions.of_submitted(request, [argv], is_sweep=bool(request.spans)):
+    for note in cautions.of_submitted(request, [argv], is_sweep=bool(numbers)):
         on_note(note)
-    return None, request.spans
+    return None, numbers
+
+
+def _read_grid(request: JobRequest, on_note: OnNote) -> Spans:
+    """With a grid, --array picks among its combinations."""
+    from gpuctl.client.batch import params  # only now, because it imports `re` and `dataclasses`
+
+    axes = params.axes_of(request, on_note)
+    request.axes = params.packed(axes)
+    return request.spans or [(0, params.combinations(axes) - 1, 1)]
 
 
 def _read_file(request: JobRequest, name: str, on_note: OnNote) -> tuple[bytes, Spans]:
@@ -106,18 +123,15 @@ def prepare(request: JobRequest, lines: bytes | None, spans: Spans | None, on_no
         fields, contact = request.fields(request.command)
         work = {"script_shell": programs.script_shell(environment)}
         argv = _unbuffered(request.command, environment)
-        if argv != fields["command"]:
+        if argv != fields["command"] or request.axes:
             work["command"] = argv
     else:
         fields, contact = request.fields(shown_command(request))
         work = {"shell": programs.user_shell(environment), "lines": lines}
     cpus = sorted(os.sched_getaffinity(0))
-    payload = smallpack.packb({"environment": environment, "cpus": cpus, **work, **contact})
-    if len(payload) > MAX_PAYLOAD:
-        why = f"its commands and environment come to {format_size(len(payload))}"
-        raise Refusal(f"cannot submit the job: {why}", f"the limit is {format_size(MAX_PAYLOAD)}; split it up", "usage")
-
+    payload = {"environment": environment, "cpus": cpus, "threads_for": request.cpus, **work, **contact}
     log = os.path.join(folder, os.fsencode(request.output)) if request.output else logpath.prefix(environment)
+    code = record_code(payload, fields["command"], folder, request.snapshot, on_note)
     batch = {
         "log": log,
         "own_log": not request.output,
@@ -128,10 +142,63 @@ def prepare(request: JobRequest, lines: bytes | None, spans: Spans | None, on_no
         "whole": request.all_or_nothing,
         "sweep": _sweep(request, spans, len(cpus)) if spans else None,
     }
-    if request.begin is not None:  # release 0.1.0 refuses the field
-        batch["begin"] = request.begin
+    newer = {
+        "begin": request.begin,
+        "hold": request.hold,
+        "error_log": request.error and os.path.join(folder, os.fsencode(request.error)),
+        "overwrite": request.overwrite,
+        "fills_logs": _fills_logs(request),
+        "snapshot": code["snapshot"],
+    }
+    batch |= {name: value for name, value in newer.items() if value}  # an older daemon refuses even a default
+    if code["commit"]:
+        batch |= {"commit": code["commit"], "dirty": code["dirty"]}
     after, after_any = [ref.fields() for ref in request.after], [ref.fields() for ref in request.after_any]
-    return fields | {"cwd": folder, "batch": batch, "payload": payload, "after": after, "after_any": after_any}
+    return fields | {"cwd": folder, "batch": batch, "payload": packed(payload), "after": after, "after_any": after_any}
+
+
+def packed(payload: Message) -> bytes:
+    data = smallpack.packb(payload)
+    if len(data) > MAX_PAYLOAD:
+        why = f"its commands and environment come to {format_size(len(data))}"
+        raise Refusal(f"cannot submit the job: {why}", f"the limit is {format_size(MAX_PAYLOAD)}; split it up", "usage")
+    return data
+
+
+def record_code(payload: Message, command: list[bytes], folder: bytes, snapshot: bool, on_note: OnNote) -> Message:
+    """Note in the payload which code the job is to run. Returns its `commit`, `dirty` and `snapshot`."""
+    payload["revision"] = found = revision.read(folder, payload["environment"])
+    if snapshot:
+        payload["snapshot"] = _snapshot(payload, payload.get("command") or command, folder, on_note)
+    return {
+        "commit": found and found["commit"],
+        "dirty": found and found["dirty"],
+        "snapshot": payload["snapshot"]["path"] if snapshot else None,
+    }
+
+
+def _snapshot(payload: Message, command: list[bytes], folder: bytes, on_note: OnNote) -> Message:
+    """The keeper puts its `work` over the payload's, and its `environment` over the job's."""
+    from gpuctl.client.batch import tasklines
+    from gpuctl.client.snapshots import freezing
+    from gpuctl.protocol import sweep_rules
+
+    if "lines" in payload:
+        texts = tasklines.unpack(payload["lines"], 0, sweep_rules.MAX_TASKS)
+        frozen = freezing.freeze(folder, [], payload["environment"], texts, on_note)
+        work = {"lines": tasklines.pack(frozen["shell_texts"])}
+    else:
+        frozen = freezing.freeze(folder, command, payload["environment"], None, on_note)
+        work = {"command": frozen["command"]}
+    return {"path": frozen["path"], "environment": frozen["environment"], "work": work}
+
+
+def _fills_logs(request: JobRequest) -> bool:
+    """Whether its logs or its name have placeholders that releases before 0.4.0 left alone."""
+    paths = os.fsencode(f"{request.output}/{request.error}")
+    of_paths = [name.partition(b":")[0] for name in templates.names_in(paths) if name != b"task"]
+    is_new = any(name in (b"task", *templates.OF_LOGS) for name in of_paths)
+    return is_new or bool(request.axes) or "{task}" in (request.name or "")
 
 
 def shown_command(request: JobRequest) -> list[bytes]:
@@ -146,7 +213,9 @@ def _sweep(request: JobRequest, spans: Spans, cpus: int) -> Message:
     gpus, _ = request.gpu_range
     if limit is None and not gpus and not request.all_or_nothing:
         limit = cpus  # nothing else would keep all the tasks from starting at once
-    return {"spans": [{"first": first, "last": last, "step": step} for first, last, step in spans], "limit": limit}
+    sweep = {"spans": [{"first": first, "last": last, "step": step} for first, last, step in spans], "limit": limit}
+    newer = {"axes": request.axes or None, "max_failures": request.max_failures}
+    return sweep | {name: value for name, value in newer.items() if value is not None}
 
 
 def warnings_of_files(request: JobRequest, fields: Message) -> list[Note]:
@@ -181,12 +250,12 @@ def _folder(chdir: str | None) -> bytes:
 def check_now(request: JobRequest, folder: bytes, environment: dict[bytes, bytes]) -> None:
     """Refuse a mistyped log, folder or program at once, and not when the job's turn comes."""
     argv = request.command
-    if request.output:
-        _check_log(os.path.join(folder, os.fsencode(request.output)), folder, argv)
+    for output in filter(None, (request.output, request.error)):
+        _check_log(os.path.join(folder, os.fsencode(output)), folder, argv)
     if request.after or request.after_any:
         return  # an earlier job may make the folder or the program
     programs.require_folder(folder)
-    if argv and b"{task}" not in argv[0]:
+    if argv and not templates.names_in(argv[0]):
         programs.locate(argv[0], environment, folder)
 
 

@@ -1,4 +1,4 @@
-"""Warns of text that looks as if gpud would fill it in. Only {task} is, in a sweep's command and its -o."""
+"""Warns of text that looks as if gpud would fill it in, and of a parameter that is filled in nowhere."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import re
 from gpuctl.client.commands import commandline
 from gpuctl.client.job_request import JobRequest
 from gpuctl.client.notes import Note, warning
+from gpuctl.protocol import templates
 
 _NAMES = r"\w*task\w*|task-id|\w*job\w*|array\w*|id|i|n|index|idx|\d?"
 _BRACES = re.compile(rf"(?<!\$)\{{ *(?:{_NAMES})(?::\w+)? *\}}", re.IGNORECASE)
@@ -17,11 +18,18 @@ _HOW = "write {task} for a task's number, or read $GPUD_TASK_ID in the job"
 
 def warnings(request: JobRequest, argvs: list[list[bytes]], is_sweep: bool) -> list[Note]:
     """`argvs` has the command, or the first commands of a --file."""
-    notes = _in_output(request.output or "", is_sweep)
+    params = [name for axis in request.axes for name in axis["names"]]
+    filled = [*params, "task"] if is_sweep else []
+    notes = _in_output("--output", request.output or "", filled) + _in_output("--error", request.error or "", filled)
     for name, value in request.env:
-        if is_sweep and b"{task}" in value:
-            text = f"{{task}} in --env {os.fsdecode(name)} is not replaced"
-            notes.append(warning(text, "read $GPUD_TASK_ID in the job"))
+        for found in set(filled).intersection(map(os.fsdecode, templates.names_in(value))):
+            variable = os.fsdecode(templates.variable(found)) if found in params else "GPUD_TASK_ID"
+            text = f"{{{found}}} in --env {os.fsdecode(name)} is not replaced"
+            notes.append(
+                warning(text, f"read ${variable} in the job, or begin the command with `env NAME={{{found}}}`")
+            )
+    if params:
+        return notes + _of_params(params, request.command)
     for argv in argvs:
         if problem := _in_command(argv, is_sweep, elsewhere=bool(request.on)):
             notes.append(warning(*problem))
@@ -29,15 +37,35 @@ def warnings(request: JobRequest, argvs: list[list[bytes]], is_sweep: bool) -> l
     return notes
 
 
-def _in_output(output: str, is_sweep: bool) -> list[Note]:
+def _in_output(option: str, output: str, of_tasks: list[str]) -> list[Note]:
+    """`of_tasks` names the placeholders that only a sweep has."""
+    known = [*of_tasks, *map(os.fsdecode, templates.OF_LOGS)]
+    present = [os.fsdecode(name).partition(":")[0] for name in templates.names_in(os.fsencode(output))]
     for found in _IN_OUTPUT.findall(output):
-        if found != "{task}" or not is_sweep:
+        if not found.startswith("{") or re.sub(r":\d\d?$", "", found[1:-1]) not in known:
             effect = "it stays in the log's name"
-            if is_sweep and "{task}" not in output.replace("${task}", ""):
+            if of_tasks and set(present).isdisjoint([*of_tasks, "id", "job", "params"]):
                 effect = "every task writes to the same file"
-            hint = "in a sweep, write {task} for the task's number; without -o, each job gets a log of its own"
-            return [warning(f"{found} in --output is not replaced, so {effect}", hint)]
+            hint = "write {id} for the job's id, or in a sweep {task} for the task's number"
+            return [warning(f"{found} in {option} is not replaced, so {effect}", hint)]
     return []
+
+
+def _of_params(params: list[str], argv: list[bytes]) -> list[Note]:
+    """A misspelt name is the likely cause of either warning."""
+    text = b" ".join(argv)
+    present = [os.fsdecode(name) for word in argv for name in templates.names_in(word)]
+    unused = [name for name in params if name not in present and templates.variable(name) not in text]
+    unknown = [name for name in present if name not in (*params, "task") and re.fullmatch(r"[\w.-]+", name)]
+    notes = []
+    if unknown:
+        hint = "the parameters are " + ", ".join(params)
+        notes.append(warning(f"{{{unknown[0]}}} in the command is not replaced", hint))
+    if unused:
+        variable = os.fsdecode(templates.variable(unused[0]))
+        listed = ", ".join(f"{{{name}}}" for name in unused)
+        notes.append(warning(f"the command has no {listed}", f"add it, unless the job reads ${variable}"))
+    return notes
 
 
 def _in_command(argv: list[bytes], is_sweep: bool, elsewhere: bool) -> tuple[str, str] | None:

@@ -22,6 +22,8 @@ from gpuctl.remote.targets import Target
 
 _INSTEAD = {
     "retry": "submit it again",
+    "last": "give the job's id, which `gpuctl ls --mine` shows",
+    "payload": "`scontrol write batch_script ID -` there prints a live job's script",
     "suspend": "Slurm cannot free a running job's GPU; let the job save its work, and cancel it",
     "resume": "gpuctl suspends no job there; an admin undoes Slurm's own suspension with `scontrol resume`",
     "drain": "an admin uses `scontrol update NodeName=NAME State=DRAIN` there",
@@ -70,6 +72,7 @@ class SlurmBackend(Backend):
         self,
         *,
         mine: bool = False,
+        user: str | None = None,
         limit: int | None = None,
         after: int = 0,
         skip: int | None = None,
@@ -82,8 +85,8 @@ class SlurmBackend(Backend):
         shell, filters = self.cluster.shell, []
         if shell.target.partition:
             filters.append(f"--partition={shell.target.partition}")
-        if mine:
-            filters.append(f"--user={shell.uid}")
+        if mine or user:
+            filters.append(f"--user={user or shell.uid}")
         parts: dict[int, list[Record]] = {}
         for record in records.queue(shell, *filters):
             parts.setdefault(record.job, []).append(record)
@@ -153,7 +156,9 @@ class SlurmBackend(Backend):
             "kept": True,
         }
 
-    def cancel_mine(self, ids: list[int], *, queued: bool, force: bool) -> replies.CancelledMine:
+    def cancel_mine(
+        self, ids: list[int], *, queued: bool, force: bool, of_anyone: bool = False
+    ) -> replies.CancelledMine:
         only = ["--state=PENDING"] if queued else []
         self._scancel([*only, *map(str, ids)], force)
         return {"jobs": ids, "kept": True}
@@ -170,6 +175,8 @@ class SlurmBackend(Backend):
     def update(self, ref: JobRef, change: Change) -> None:
         if change.priority is not None:
             raise script.cannot("--priority", "use `scontrol update Nice=N` there")
+        if change.work:
+            raise script.cannot("that change", "use `scontrol update JobId=ID` there")
         if change.keep is not None:
             raise script.cannot("--keep", "Slurm reclaims no idle job")
         if change.time == 0 or (change.time is None and change.held is None):

@@ -73,6 +73,8 @@ def prepare(entry: Cluster, request: JobRequest, on_note: OnNote) -> Submission:
     if request.begin is not None:
         # Slurm would read a date in the cluster's zone. Its "now" is rounded down, which the extra second makes up for.
         flags.append(f"--begin=now+{max(0, math.ceil(request.begin - time.time())) + 1}")
+    if request.hold:
+        flags.append("--hold")
     if request.no_restart:
         flags.append("--no-requeue")
     flags += _dependency(cluster, request) + script.extra(target, request)

@@ -14,6 +14,7 @@ from gpuctl.remote.slurm.shell import join, quote
 from gpuctl.remote.targets import Target
 
 _NO_SHARING = "Slurm gives out whole GPUs, unless the site has --slurm-arg=--gres=shard:N"
+_NO_GRID = "write a command for each combination, and submit those with --file"
 # What Slurm cannot honour, and what to do instead.
 _REFUSED = {
     "gpu_ids": "Slurm chooses the GPUs; pick nodes with --slurm-arg=--nodelist=NAME",
@@ -30,6 +31,11 @@ _REFUSED = {
     "webhook": "use --mail",
     "tty": "use `gpuctl shell`, inside tmux",
     "retries": "repeat the command in a shell loop",
+    "params": _NO_GRID,
+    "max_failures": "Slurm runs every task of an array; try a few first, as with --array 0-2",
+    "snapshot": "files do not travel: make a copy there, and name it with --chdir",
+    "error": "redirect it in the command, as in sh -c 'CMD 2>FILE'",
+    "overwrite": "remove the file first",
     "all_or_nothing": "Slurm starts an array's tasks one by one; --nodes N starts N copies together",
 }
 # gpuctl would lose track of the job, or its log.
@@ -105,6 +111,8 @@ def check(target: Target, verb: str, request: JobRequest) -> None:
         value = getattr(request, name)
         if value or (value == 0 and name in ("grace", "max_util", "idle")):
             raise cannot("--" + name.replace("_", "-"), hint)
+    if request.is_grid:
+        raise cannot("--param", _NO_GRID)
     gpus, most = request.gpu_range
     if most not in (None, gpus):
         raise cannot(f"-n {gpus}-{most}", "give one number")

@@ -131,6 +131,15 @@ def _job(shell: Shell, record: Record, note: dict[str, Any], task: int | None, t
         "suspension": None,
         "suspensions": [],
         "cannot_suspend": None,
+        "params": None,
+        "error_log": None,
+        "snapshot": None,
+        "commit": None,
+        "dirty": None,
+        "code_changed": None,
+        "retry_of": None,
+        "retried_as": [],
+        "cause": None,
     }
 
 

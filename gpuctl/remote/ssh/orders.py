@@ -15,7 +15,7 @@ from gpuctl.protocol.units import KIB, commas
 from gpuctl.remote import folders
 from gpuctl.remote.targets import Target
 
-_NOT_SENT = ("on", "dry_run")
+_NOT_SENT = ("on", "dry_run", "wait", "json")
 
 
 def order(target: Target, verb: str, request: JobRequest) -> Message:
@@ -42,6 +42,9 @@ def given(verb: str, request: JobRequest) -> dict[str, bytes | list[bytes] | boo
     """The options that differ from their defaults. Texts are bytes, since an argument need not be UTF-8."""
     request = request.copy()
     request.mail, request.webhook = request.addresses()  # GPUD_MAIL and GPUD_WEBHOOK are not set there
+    if request.is_grid:
+        # The grid itself is a field of the order. This makes a host that would ignore that field refuse the job.
+        request.param, request.params = [], "-"
     texts: dict[str, bytes | list[bytes] | bool] = {}
     for option in options.OPTIONS.get(verb, ()):
         value = getattr(request, option.name)

@@ -153,12 +153,16 @@ def submit(hosts: list[Host], request: JobRequest, on_note: OnNote) -> list[JobR
         if part.tasks:
             own.array = [(span[0], span[-1], span.step) for span in part.tasks], part.limit
         fields = orders.order(host.target, "submit", own) | {"lines": lines, "key": keys[host]}
+        if request.axes:
+            fields["axes"] = request.axes
         try:
             standing = host.insist("submit", fields | {"provisional": is_spread})
         except connection.Unanswered as away:
             if is_spread:
                 raise  # the part is never confirmed, so it cannot run
             raise daemons.maybe_queued(away, host.name) from None
+        except Refusal as refusal:
+            raise daemons.if_too_old_for_demand(refusal, host.name) from None
         return daemons.accepted(standing, host.name, on_note)
 
     outcome = at_once(list(parts), submit_part)

@@ -1,5 +1,6 @@
 """Lets a job into the queue, or refuses at once one that is malformed, over a limit, or could never start."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from gpuctl.protocol.wire import Refusal
 from gpud.core.jobs import feasibility, validation
 from gpud.core.state.dependencies import why_doomed
 from gpud.core.state.durable import load_of
-from gpud.core.state.model import Job, Now, Spec
+from gpud.core.state.model import Demand, Job, Now, Spec
 from gpud.core.state.records import Queued
 from gpud.core.state.table import Table
 
@@ -22,11 +23,7 @@ def admit(table: Table, spec: Spec, enclosing: Sequence[Job], follows: Sequence[
     spec = _with_default_time(table, spec)
     validation.check(table.policy, spec)
     check_max_time(table, spec)
-    _check_gpus_per_user(table, spec, now)
-    feasibility.check_resources(table, spec.demand)
-    _check_load(table, spec)
-    demand = replace(spec.demand, gpu_ids=feasibility.resolve_gpu_ids(table, spec.demand))
-    feasibility.check_gpus(table, demand)
+    demand = possible_demand(table, spec, None, now)
 
     inside = tuple(dict.fromkeys(job.id for job in enclosing if job.gpus or job.spec.demand.needs))
     awaits = tuple(dict.fromkeys(job.id for job in follows if job.live))
@@ -35,6 +32,16 @@ def admit(table: Table, spec: Spec, enclosing: Sequence[Job], follows: Sequence[
     is_timed = spec.batch is not None and (spec.batch.max_wait is not None or spec.batch.provisional)
     spec = replace(spec, demand=demand, inside=inside)
     return Queued(now.wall, table.state.next_job, spec, awaits, doomed, now.uptime if is_timed else None)
+
+
+def possible_demand(table: Table, spec: Spec, replaces: Job | None, now: Now) -> Demand:
+    """The demand with whole UUIDs, unless it is beyond the machine or its owner's limits."""
+    _check_gpus_per_user(table, spec, now)
+    feasibility.check_resources(table, spec.demand)
+    _check_load(table, spec, replaces)
+    demand = replace(spec.demand, gpu_ids=feasibility.resolve_gpu_ids(table, spec.demand))
+    feasibility.check_gpus(table, demand)
+    return demand
 
 
 def _check_asking_from(job: Job, spec: Spec) -> None:
@@ -78,8 +85,10 @@ def _check_gpus_per_user(table: Table, spec: Spec, now: Now) -> None:
         raise feasibility.impossible(f"cannot grant {count(demand.gpus, 'GPU')}: your limit here is {most}", hint)
 
 
-def _check_load(table: Table, spec: Spec) -> None:
-    has, adds = table.state.load_of_user(spec.uid), load_of(Job(0, spec, 0))
+def _check_load(table: Table, spec: Spec, replaces: Job | None) -> None:
+    has, adds = table.state.load_of_user(spec.uid), Counter(load_of(Job(0, spec, 0)))
+    if replaces:
+        adds.subtract(load_of(replaces))
     caps = {
         "jobs": (MAX_JOBS, f"{MAX_JOBS} jobs"),
         "bytes": (MAX_STORED, f"{format_size(MAX_STORED)} of commands"),

@@ -44,7 +44,7 @@ def failed(table: Table, job: Job, why: str, is_lasting: bool, began: float, now
         then = f"it is tried again in {format_time(pause(table, job))}, and held if this lasts {left} more"
         return [Postponed(now.wall, job.id, f"{why}; {then}")]
     del table.failed_launches[job.parent or job.id]
-    return _hold(table, job, f"for {format_time(int(lasted))}, no launch worked: {why}", now)
+    return hold(table, job, f"for {format_time(int(lasted))}, no launch worked: {why}", now)
 
 
 def pause(table: Table, job: Job) -> float:
@@ -53,11 +53,11 @@ def pause(table: Table, job: Job) -> float:
     return min(LAST_PAUSE, FIRST_PAUSE * 2.0 ** min(failures - 1, 16))
 
 
-def _hold(table: Table, job: Job, why: str, now: Now) -> list[Record]:
-    if job.parent not in table.state.tasks:
-        return [Postponed(now.wall, job.id, why, gave_up=True)]
-    records: list[Record] = [Postponed(now.wall, job.parent, why, gave_up=True)]
-    for task in table.state.tasks[job.parent].values():
+def hold(table: Table, job: Job, why: str, now: Now) -> list[Record]:
+    """Hold a job, or the whole of a sweep or a task's sweep, and tell its owner why."""
+    whole = job.parent if job.parent in table.state.tasks else job.id
+    records: list[Record] = [Postponed(now.wall, whole, why, gave_up=True)]
+    for task in table.state.tasks.get(whole, {}).values():
         if lifecycle.is_waiting(task) and not task.held:
             records.append(Updated(now.wall, task.id, "gpud", held=True))
     return records

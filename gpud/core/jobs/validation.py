@@ -1,5 +1,6 @@
 """Refuses a job whose options are out of range, or do not go together."""
 
+from gpuctl.protocol import grids, templates
 from gpuctl.protocol.units import MAX_MOMENT, MAX_TIME, format_time
 from gpuctl.protocol.wire import Refusal
 from gpud.core.state import sweeps
@@ -10,6 +11,9 @@ from gpud.core.state.table import MAX_WINDOW
 MAX_CHOICES = 256  # of --gpu-ids, --type or --res
 MAX_DEPENDENCIES = 10_000
 MAX_RETRIES = 1000
+MAX_COMMAND = 1 << 17  # bytes; gpuctl shortens what it sends of a longer one, and still runs all of it
+MAX_PATH = 4096
+MAX_COMMIT = 64
 
 
 def check(policy: Policy, spec: Spec) -> None:
@@ -23,6 +27,7 @@ def check(policy: Policy, spec: Spec) -> None:
         _check_warning(spec)
     if spec.batch:
         _check_batch(spec.batch)
+        _check_filled_command(spec)
     if len(spec.name or "") > MAX_NAME:
         raise Refusal("cannot use so long a name", f"keep --name to {MAX_NAME} characters", "usage")
     if max(len(demand.gpu_ids), len(demand.types)) > MAX_CHOICES:
@@ -91,6 +96,24 @@ def _check_batch(batch: Batch) -> None:
     if not 0 <= (batch.begin or 0) <= MAX_MOMENT:
         raise Refusal("cannot begin at that time", "give one such as --begin 'tomorrow 09:00'", "usage")
     check_dependencies(len(batch.after) + len(batch.after_any))
+    paths = [batch.error_log, batch.snapshot, batch.log if batch.fills_logs else None]
+    if any(path is not None and (len(path) > MAX_PATH or not path.startswith(b"/")) for path in paths):
+        hint = f"give a whole path of at most {MAX_PATH} bytes"
+        raise Refusal("cannot use the path of its log or its snapshot", hint, "usage")
+    if len(batch.commit or "") > MAX_COMMIT:
+        raise Refusal("cannot record so long a commit", "see the protocol", "usage")
+    if batch.hold and batch.whole:
+        raise Refusal("cannot both hold it and start it now", "leave out --hold or --all-or-nothing", "usage")
+
+
+def _check_filled_command(spec: Spec) -> None:
+    if not (spec.batch and spec.batch.sweep and spec.batch.sweep.axes):
+        return
+    longest = templates.of_task(None, grids.longest_values(spec.batch.sweep.axes))
+    added = sum(len(longest.get(name, b"")) for word in spec.command for name in templates.names_in(word))
+    if added > MAX_COMMAND:
+        hint = "put long texts in files, and give their names"
+        raise Refusal("cannot use the grid: its values would make the command too long", hint, "usage")
 
 
 def check_dependencies(number: int) -> None:

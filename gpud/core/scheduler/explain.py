@@ -95,6 +95,8 @@ def why_parked(table: Table, job: Job) -> Why:
         return Why("held", f"it is held{why}; {unhold} lets it go")
     if job.postponed:
         return Why("launch", job.postponed)
+    if job.throttled:
+        return Why("sweep", "its sweep has as many tasks under way as its limit allows")
     if job.awaits:
         refs = _first_few([table.state.jobs[id].marked_ref for id in job.awaits])
         return Why("dependency", "it waits for job " + ", ".join(refs), job.awaits[:MAX_BLOCKERS])

@@ -91,7 +91,9 @@ def lease_for(table: Table, job: Job, holders: tuple[Process, ...], command: Pro
     )
 
 
-def take(table: Table, job: Job, lease: Lease, shown: tuple[bytes, ...] | None, now: Now) -> list[Record]:
+def take(
+    table: Table, job: Job, lease: Lease, shown: tuple[bytes, ...] | None, code_changed: str | None, now: Now
+) -> list[Record]:
     """`lease` came from `lease_for`. Putting the command in its cgroup took a while, so the offer is checked again."""
     current = lease_for(table, job, lease.holders, lease.command, now)
     if current is None:
@@ -101,7 +103,7 @@ def take(table: Table, job: Job, lease: Lease, shown: tuple[bytes, ...] | None, 
         return []
     lease = replace(lease, begun=current.begun, deadline=current.deadline)
     spec, waited_for = job.spec, table.offers[job.id].waited_for
-    return [Started(now.wall, job.id, lease, spec.uid, spec.key, shown, spec.demand.share, waited_for)]
+    return [Started(now.wall, job.id, lease, spec.uid, spec.key, shown, spec.demand.share, waited_for, code_changed)]
 
 
 def _cuda_may_skip_a_gpu(table: Table) -> bool:

@@ -57,6 +57,7 @@ from gpud.core.state.records import (
     Started,
     SuspensionRecord,
     Tallied,
+    Throttled,
     Updated,
     Warned,
 )
@@ -155,6 +156,7 @@ def _add_job(state: State, record: Queued) -> None:
     job = Job(record.job, record.spec, record.at, awaits=record.awaits, doomed=record.doomed)
     job.queued_uptime = record.uptime
     job.deferred = job.waits_since > record.at
+    job.held = bool(job.spec.batch and job.spec.batch.hold)
     text = f"asked for {count(job.spec.demand.gpus, 'GPU')}"
     if job.sweep:
         job.progress = Progress()
@@ -179,6 +181,8 @@ def _change_job(state: State, job: Job, record: JobRecord) -> None:
     match record:
         case Updated():
             _update(state, job, record)
+        case Throttled():
+            job.throttled = record.on
         case Confirmed():
             for each in (job, *state.tasks.get(job.id, {}).values()):
                 assert each.spec.batch
@@ -224,7 +228,7 @@ def _change_job(state: State, job: Job, record: JobRecord) -> None:
 
 
 def _update(state: State, job: Job, record: Updated) -> None:
-    changes = []
+    changes = _update_work(state, job, record)
     if record.time is not None:
         job.spec = replace(job.spec, demand=replace(job.spec.demand, time=record.time))
         job.warned = False
@@ -234,6 +238,8 @@ def _update(state: State, job: Job, record: Updated) -> None:
     if record.held is not None:
         job.held, job.postponed = record.held, None
         changes.append("held" if job.held else "let go")
+        if job.progress and not job.held:
+            job.progress.forgiven = job.progress.failures
     if record.priority is not None:
         demand = replace(job.spec.demand, priority=record.priority)
         job.spec = replace(job.spec, demand=demand, site_priority=record.site_priority or 0)
@@ -244,6 +250,26 @@ def _update(state: State, job: Job, record: Updated) -> None:
     if record.by_admin:
         job.admin_set = _decided_by_admin(job, record)
     _audit_job(state, job, record.at, "updated", f"{' and '.join(changes)} by {record.user}")
+
+
+def _update_work(state: State, job: Job, record: Updated) -> list[str]:
+    """Its demand, its name and a sweep's limit. Returns the changes in words."""
+    changes = []
+    state.loads[job.spec.uid].subtract(load_of(job))
+    if record.demand is not None:
+        if record.demand.gpus > job.spec.demand.gpus:  # it has not been passed over as a job of this size
+            job.overtaken = job.protected = None
+            state.protected = 0 if state.protected == job.id else state.protected
+        job.spec = replace(job.spec, demand=record.demand)
+        changes.append("demand changed")
+    if record.limit is not None and job.spec.batch and job.sweep:
+        job.spec = replace(job.spec, batch=replace(job.spec.batch, sweep=replace(job.sweep, limit=record.limit)))
+        changes.append(f"limit set to {count(record.limit, 'task')} at a time")
+    if record.name is not None:
+        job.spec = replace(job.spec, name=record.name)
+        changes.append("renamed")
+    state.loads[job.spec.uid].update(load_of(job))
+    return changes
 
 
 def _decided_by_admin(job: Job, record: Updated) -> tuple[str, ...]:
@@ -276,6 +302,9 @@ def _start(state: State, job: Job, record: Started) -> None:
     if job.attempt == 1:
         _notify_if_asked(state, job, "start")
     sweep = state.jobs.get(job.parent or 0)
+    job.code_changed = record.code_changed
+    if sweep and record.code_changed and not sweep.code_changed:
+        sweep.code_changed = f"from task {job.ref} on, {record.code_changed}"
     if sweep and sweep.started is None:
         sweep.started, sweep.waited_for = record.at, record.waited_for
         _notify_if_asked(state, sweep, "start")

@@ -82,6 +82,7 @@ class State:
         self.by_key: dict[tuple[int, str], Job] = {}
         self.tasks: dict[int, dict[int, Job]] = {}  # the live ones, of each live sweep
         self.dependants: defaultdict[int, list[Job]] = defaultdict(list)
+        self.retries: dict[int, list[int]] = {}  # by the job that they repeat
         self.timed_waiters: dict[int, Job] = {}  # submitted with --max-wait, or provisional
         self.deferred: dict[int, Job] = {}
         self.to_follow_up: set[int] = set()  # see jobs/followups.py
@@ -143,6 +144,8 @@ class State:
             self.tasks[job.id] = {}
         if job.parent in self.tasks:
             self.tasks[job.parent][job.id] = job
+        if job.retry_of:
+            self.retries.setdefault(job.retry_of, []).append(job.id)
         if not all(id in self.jobs and self.jobs[id].live for id in job.awaits):
             job.awaits = ()
             job.doomed = "a job that it was to run after was lost in a repair of the journal"
@@ -165,7 +168,7 @@ class State:
         else:
             self.suspended.pop(job.id, None)
         if lifecycle.is_waiting(job):
-            if job.sweep or job.held or job.postponed or job.awaits or job.doomed or job.deferred:
+            if job.sweep or job.held or job.postponed or job.awaits or job.doomed or job.deferred or job.throttled:
                 self.parked[job.id] = job
             else:
                 self.queue.add(job)
@@ -204,6 +207,10 @@ class State:
         del self.events[:events]
         for job in ended:
             del self.jobs[job.id]
+            if job.retry_of:
+                self.retries[job.retry_of].remove(job.id)
+                if not self.retries[job.retry_of]:
+                    del self.retries[job.retry_of]
             key = job.spec.uid, job.spec.key
             if self.by_key.get(key) is job:
                 del self.by_key[key]

@@ -34,6 +34,7 @@ from gpud.core.state.records import (
     Started,
     Suspended,
     Suspending,
+    Throttled,
     Unsuspended,
     Updated,
     Wanted,
@@ -46,6 +47,7 @@ TRANSITIONS: dict[Phase, dict[type[JobRecord], Phase]] = {
     # It has no lease. It may be in line, or parked: held, postponed, or waiting for other jobs or its --begin.
     "queued": {
         Updated: "queued",
+        Throttled: "queued",
         Confirmed: "queued",
         Postponed: "queued",
         Resumed: "queued",

@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from gpuctl.protocol import mentions
+from gpuctl.protocol.grids import Axis
 
 Kind = Literal["run", "shell", "request", "adopt", "submit"]
 Occasion = Literal["start", "end", "fail", "held"]
@@ -203,6 +204,8 @@ class Span:
 class Sweep:
     spans: tuple[Span, ...]  # in rising order
     limit: int | None = None  # tasks at a time
+    axes: tuple[Axis, ...] = ()  # of its grid
+    max_failures: int | None = None
 
     @cached_property
     def size(self) -> int:
@@ -210,10 +213,16 @@ class Sweep:
 
 
 @dataclass(frozen=True, slots=True)
+class Param:
+    name: str
+    value: bytes
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
     """The options that only a submitted job has."""
 
-    log: bytes  # its path, which may hold {task}
+    log: bytes  # its path, which may hold {task}, and the other placeholders if `fills_logs` is set
     own_log: bool = False  # `log` is only the start of the path, and the job's id completes it
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()
@@ -226,6 +235,15 @@ class Batch:
     whole: bool = False  # all its tasks start now, or none does
     provisional: bool = False  # GPUs are set aside for it, but it starts only once confirmed
     begin: float | None = None  # it does not start before then
+    hold: bool = False  # it is held from the start
+    error_log: bytes | None = None  # for stderr, if that does not go to `log`
+    fills_logs: bool = False  # releases before 0.4.0 left all placeholders but {task} in a log's path
+    overwrite: bool = False  # its first attempt empties its logs
+    params: tuple[Param, ...] = ()  # of a grid's task
+    snapshot: bytes | None = None  # the folder with the copy of its code
+    commit: str | None = None
+    dirty: bool | None = None
+    retry_of: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,8 +274,8 @@ class Spec:
         demand, batch = self.demand, self.batch
         texts = (*demand.types, *demand.gpu_ids, *(need.name for need in demand.res))
         sizes = {"kind": 0, "user": 0, "cwd": len(self.cwd or b""), "demand": len(texts) + sum(map(len, texts))}
-        if batch and not (batch.sweep or batch.after or batch.after_any):
-            sizes["batch"] = len(batch.log)
+        if batch and not (batch.sweep or batch.after or batch.after_any or batch.params):
+            sizes["batch"] = sum(len(text or "") for text in (batch.log, batch.error_log, batch.snapshot, batch.commit))
         for name, size in sizes.items():
             if size <= _MAX_SHARED:
                 object.__setattr__(self, name, _shared(getattr(self, name)))
@@ -376,6 +394,11 @@ class Progress:
     first_failure: int | None = None  # that task's job id
     first_reason: str | None = None
     gpu_seconds: float = 0
+    forgiven: int = 0  # the failures from before it was last let go, which --max-failures does not count
+
+    @property
+    def failures(self) -> int:
+        return sum(number for outcome, number in self.ended.items() if outcome not in ("done", "cancelled"))
 
 
 @dataclass(slots=True)
@@ -407,7 +430,7 @@ class Job:
     protected: float | None = None  # likewise
     keep_until: float | None = None  # it is not reclaimed as idle before then
     signalled: bool = False  # it is ending, and its SIGTERM has reached a handler
-    postponed: str | None = None  # why its last launch failed, until it is tried again
+    postponed: str | None = None  # why its last launch failed, until it is tried again; or why gpud has held it
     admin_set: tuple[str, ...] = ()  # which of "held", "priority" and "time" an admin has decided
     queued_uptime: float | None = None  # of a job that waits only so long; below 0 if that was before this boot
     last_seen: float = 0  # the last time at which it is known to have run
@@ -417,6 +440,8 @@ class Job:
     suspension: Suspension | None = None
     suspensions: tuple[Stint, ...] = ()  # the times for which it was suspended, and that are over
     suspend_failure: SuspendFailure | None = None  # the last
+    throttled: bool = False  # a task that was queued before its sweep's limit was lowered, and is now beyond it
+    code_changed: str | None = None  # how its repository changed while it waited
 
     def __post_init__(self) -> None:
         if self.reason and self.cause is None:
@@ -429,6 +454,14 @@ class Job:
     @property
     def task(self) -> int | None:
         return self.spec.batch.task if self.spec.batch else None
+
+    @property
+    def params(self) -> dict[str, bytes]:
+        return {param.name: param.value for param in self.spec.batch.params} if self.spec.batch else {}
+
+    @property
+    def retry_of(self) -> int | None:
+        return self.spec.batch.retry_of if self.spec.batch else None
 
     @property
     def provisional(self) -> bool:

@@ -10,6 +10,7 @@ from gpud.core.state import codec
 from gpud.core.state.booking import Booking
 from gpud.core.state.model import (
     Cause,
+    Demand,
     Gpu,
     Job,
     Lease,
@@ -76,6 +77,18 @@ class Updated:
     site_priority: int | None = None
     keep: float | None = None
     by_admin: bool = False
+    demand: Demand | None = None  # of a job that waits, but for its time and priority
+    limit: int | None = None  # a sweep's tasks at a time
+    name: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Throttled:
+    """A task steps out of the line because its sweep's limit was lowered, or back into it."""
+
+    at: float
+    job: int
+    on: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,6 +149,7 @@ class Started:
     command: tuple[bytes, ...] | None = None  # for a line of a --file, which only the runner reads
     share: bool = False
     waited_for: str | None = None
+    code_changed: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -402,6 +416,7 @@ class Tallied:
 SuspensionRecord = Suspending | Calling | Stalled | Suspended | Wanted | Resuming | Unsuspended
 JobRecord = (
     Updated
+    | Throttled
     | Postponed
     | Resumed
     | Due
@@ -433,6 +448,7 @@ _BY_TAG: dict[str, type[Record]] = {
     "split": Split,
     "updated": Updated,
     "postponed": Postponed,
+    "throttled": Throttled,
     "resumed": Resumed,
     "due": Due,
     "confirmed": Confirmed,

@@ -6,28 +6,46 @@ A task becomes a job of its own only when it is nearly its turn, so a sweep cost
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, takewhile
 
-from gpuctl.protocol import sweep_rules
-from gpuctl.protocol.units import count, with_task
-from gpuctl.protocol.wire import TIME_LIMIT_STATUS
+from gpuctl.protocol import grids, sweep_rules, templates
+from gpuctl.protocol.units import count, readable
+from gpuctl.protocol.wire import TIME_LIMIT_STATUS, Refusal
 from gpud.core.state import lifecycle
-from gpud.core.state.model import Job, Outcome, Span, Sweep
+from gpud.core.state.model import MAX_NAME, Batch, Job, Outcome, Param, Span, Sweep
 
 _WORDS = {"done": "done", "failed": "failed", "timeout": "timed out", "lost": "lost", "cancelled": "cancelled"}
 
 
 def check(sweep: Sweep) -> None:
     sweep_rules.check([(span.first, span.last, span.step) for span in sweep.spans], sweep.limit)
+    if sweep.max_failures is not None and sweep.max_failures < 1:
+        raise Refusal("cannot hold a sweep before anything has failed", "give --max-failures 1 or more", "usage")
+    grids.check(sweep.axes)
+    if sweep.axes and sweep.spans[-1].last >= grids.size(sweep.axes):
+        why = f"the grid has {count(grids.size(sweep.axes), 'combination')}"
+        raise Refusal(f"cannot run task {sweep.spans[-1].last}: {why}", "tasks are counted from 0", "usage")
 
 
 def to_come(job: Job) -> Iterator[int]:
     """The tasks that are not jobs yet, in order."""
     assert job.sweep
     assert job.progress
-    after, early = job.progress.last, set(job.progress.early)
-    ranges = (span.tasks[max(0, (after - span.first) // span.step + 1) :] for span in job.sweep.spans)
-    return (task for task in chain.from_iterable(ranges) if task not in early)
+    early = set(job.progress.early)
+    return (task for task in _above(job.sweep, job.progress.last) if task not in early)
+
+
+def become_jobs(job: Job, after: int) -> Iterator[int]:
+    """The tasks above `after` that are jobs, live or ended, in order."""
+    assert job.sweep
+    assert job.progress
+    last = job.progress.last
+    in_turn = takewhile(lambda task: task <= last, _above(job.sweep, after))
+    return chain(in_turn, sorted(task for task in job.progress.early if task > max(last, after)))
+
+
+def _above(sweep: Sweep, after: int) -> Iterator[int]:
+    return chain.from_iterable(span.tasks[max(0, (after - span.first) // span.step + 1) :] for span in sweep.spans)
 
 
 def is_to_come(job: Job, task: int) -> bool:
@@ -54,14 +72,42 @@ def task_key(job: Job, task: int) -> str:
 def task_of(job: Job, task: int, id: int) -> Job:
     """A task as a job. Its sweep has done the waiting for other jobs, and keeps the --max-wait."""
     assert job.spec.batch
+    assert job.sweep
+    params = grids.values(job.sweep.axes, task)
+    values = templates.of_task(task, params)
+    batch = replace(
+        job.spec.batch,
+        sweep=None,
+        task=task,
+        params=tuple(Param(name, value) for name, value in params.items()),
+        after=(),
+        after_any=(),
+        max_wait=None,
+        hold=False,
+        retry_of=None,
+    )
     spec = replace(
         job.spec,
         key=task_key(job, task),
-        command=tuple(with_task(word, task) for word in job.spec.command),
-        batch=replace(job.spec.batch, sweep=None, task=task, after=(), after_any=(), max_wait=None),
+        command=tuple(templates.fill(word, values) for word in job.spec.command),
+        name=_filled_name(job.spec.name, batch),
+        batch=batch,
         stored=0,
     )
     return Job(id, spec, job.submitted, parent=job.id)
+
+
+def name_of_task(name: str | None, task: Job) -> str | None:
+    """What a sweep's new name is for one of its tasks."""
+    assert task.spec.batch
+    return _filled_name(name, task.spec.batch)
+
+
+def _filled_name(name: str | None, batch: Batch) -> str | None:
+    if name is None or not batch.fills_logs:
+        return name
+    values = templates.of_task(batch.task, {param.name: param.value[:MAX_NAME] for param in batch.params})
+    return readable(templates.fill(name.encode(), values))[:MAX_NAME]
 
 
 def count_in(job: Job, task: Job) -> None:

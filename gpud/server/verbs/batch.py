@@ -1,23 +1,20 @@
-"""The verbs for jobs that the daemon starts itself: `submit`, `fit`, `confirm`, `retry`, and a keeper's `begin`."""
+"""The verbs for jobs that the daemon starts itself: `submit`, `fit`, `confirm`, and a keeper's `begin`."""
 
 from dataclasses import replace
-from functools import partial
 
 from gpuctl.protocol import mentions, replies
 from gpuctl.protocol.wire import Refusal
 from gpud.core import events
-from gpud.core.jobs import admission, retries
+from gpud.core.jobs import admission
 from gpud.core.jobs.endings import Verdict
 from gpud.core.scheduler import fitting
 from gpud.core.state import lifecycle
-from gpud.core.state.model import Batch, Job, Spec
+from gpud.core.state.model import MAX_NAME, Batch, Job, Spec
 from gpud.host.process import pidfd, procfs
-from gpud.host.threads import in_thread
 from gpud.server import views
 from gpud.server.transport.connection import Reply
 from gpud.server.verbs import caller_limits, dependencies, intake, leasing, requests
 from gpud.server.verbs.context import Call
-from gpud.server.workers.launcher import stored_order
 
 NOW_PATIENCE = 20.0
 FIT_PATIENCE = 1.0  # the client is waiting for other hosts too
@@ -34,7 +31,7 @@ async def submit(call: Call, request: requests.Submit) -> replies.Standing:
     spec = replace(intake.spec(call, request, "submit", await call.user()), batch=batch)
     if batch.whole:
         return await _queue_whole(call, spec, request.payload)
-    return intake.standing_with_warnings(call, await _queue(call, spec, request.payload, before.jobs))
+    return intake.standing_with_warnings(call, await queue(call, spec, request.payload, before.jobs))
 
 
 async def _queue_whole(call: Call, spec: Spec, payload: bytes) -> replies.Standing:
@@ -46,7 +43,7 @@ async def _queue_whole(call: Call, spec: Spec, payload: bytes) -> replies.Standi
         fitting.check_whole(spec)
         if found.now < fitting.size(spec):
             raise fitting.no_room(spec, found.now)
-    job = await _queue(call, replace(spec, batch=replace(batch, provisional=True, max_wait=None)), payload)
+    job = await queue(call, replace(spec, batch=replace(batch, provisional=True, max_wait=None)), payload)
     await _require_offers(call, job)
     if not batch.provisional:
         _confirm(call, job)
@@ -98,23 +95,7 @@ async def _fit(call: Call, spec: Spec, patience: float) -> fitting.Fit:
     return fitting.fit(table, admission.admit(table, spec, (), (), now).spec, now)
 
 
-async def retry(call: Call, request: requests.Retry) -> replies.Standing:
-    job = call.parts.ledger.job(request.job, request.task)
-    if job.spec.uid != call.uid:
-        raise Refusal(f"cannot retry job {job.marked_ref}: it belongs to {job.spec.user}", "ask them to", "denied")
-    intake.check_key(request.key)
-    before = await dependencies.find(call, request.after or (), ())
-    after = None if request.after is None else before.after
-    spec = replace(retries.spec_for_retry(job, after), key=request.key, user=await call.user())
-    try:
-        payload = (await in_thread(partial(stored_order, call.parts.launches, job)))["payload"]
-    except OSError:
-        why = "its environment is kept for only a week, and less if newer ones of yours need the room"
-        raise Refusal(f"cannot retry job {job.marked_ref}: {why}", "submit it anew") from None
-    return intake.standing_with_warnings(call, await _queue(call, spec, payload, before.jobs))
-
-
-async def _queue(call: Call, spec: Spec, payload: bytes, follows: tuple[Job, ...] = ()) -> Job:
+async def queue(call: Call, spec: Spec, payload: bytes, follows: tuple[Job, ...] = ()) -> Job:
     parts = call.parts
     job = parts.ledger.by_key(call.uid, spec.key) or await intake.queue(call, spec, payload, follows)
     if spec.batch and spec.batch.max_wait == 0 and not spec.batch.provisional:
@@ -134,9 +115,10 @@ async def begin(call: Call, request: requests.Begin) -> Reply:
             f"cannot start job {job.marked_id} in a process that you did not fork", "see the protocol", "denied"
         )
     intake.check_command(request.shown or ())
+    code_changed = request.code_changed and request.code_changed[:MAX_NAME]
     async with parts.starting:
         if lifecycle.is_waiting(job) and job.attempt == request.attempt:
-            await leasing.start(call, job, (call.process,), command.process, request.shown)
+            await leasing.start(call, job, (call.process,), command.process, request.shown, code_changed)
     if parts.table.unwritable and lifecycle.is_waiting(job):
         # A write that failed may be on disk all the same. The next daemon would then expect this keeper.
         raise Refusal(f"cannot start job {job.marked_id} yet: {parts.table.unwritable}", "ask again", "down")

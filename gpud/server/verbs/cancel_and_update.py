@@ -1,5 +1,7 @@
 """The verbs by which an owner or an admin changes a job: `cancel` and `update`."""
 
+from dataclasses import replace
+
 from gpuctl.protocol import replies
 from gpuctl.protocol.wire import Refusal
 from gpud.core import events
@@ -54,7 +56,10 @@ async def cancel_mine(call: Call, request: requests.CancelMine) -> replies.Cance
     verdict = cancellation.on_request(f"cancelled by {await call.user()}")
     if len(request.jobs) > MAX_AT_ONCE:
         raise Refusal("cannot cancel so many at once", f"send {MAX_AT_ONCE} at a time", "usage")
-    own = {id: job for id in request.jobs if (job := state.jobs.get(id)) and job.spec.uid == call.uid}
+    named = [job for id in request.jobs if (job := state.jobs.get(id))]
+    if request.of_anyone and (others := next((job for job in named if job.spec.uid != call.uid), None)):
+        await call.require_admin(f"cannot cancel the jobs of {others.spec.user}: they are not yours")
+    own = {job.id: job for job in named if job.id in state.jobs and (request.of_anyone or job.spec.uid == call.uid)}
     jobs = [job for job in own.values() if job.parent not in own]
     # Those that wait go first, so that none of them starts on the GPUs that another leaves.
     # The newest go first too, or they would end for want of a job that they were to follow.
@@ -76,6 +81,12 @@ async def cancel_mine(call: Call, request: requests.CancelMine) -> replies.Cance
 async def update(call: Call, request: requests.Update) -> replies.Standing:
     job = intake.job_at(call, requests.Ref(request.job, request.task), "update")
     await call.require_owner_or_admin(job, "update")
+    demand = intake.changes(request)
+    if demand.keys() & {"time", "priority"}:
+        raise Refusal(
+            "cannot read the request: `time` and `priority` are fields of its own", "see the protocol", "usage"
+        )
     change = Change(request.time, request.held, request.priority, request.keep, request.among_own)
+    change = replace(change, demand=demand or None, limit=request.limit, name=request.name)
     call.parts.ledger.handle(events.Update(job, change, await call.user(), await call.is_admin()))
     return views.standing(call.parts.table, job)

@@ -3,6 +3,7 @@
 import os
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import msgpack
 
@@ -10,6 +11,7 @@ from gpuctl.protocol import replies
 from gpuctl.protocol.wire import Refusal
 from gpud.core import events
 from gpud.core.jobs import admission
+from gpud.core.jobs.validation import MAX_COMMAND
 from gpud.core.state import codec
 from gpud.core.state.model import Batch, Demand, Job, Kind, Spec
 from gpud.host.process import identity, procfs
@@ -20,7 +22,6 @@ from gpud.server.verbs.caller_limits import with_limits
 from gpud.server.verbs.context import Call
 
 MAX_KEY = 64
-MAX_COMMAND = 1 << 17  # bytes; gpuctl shortens what it sends of a longer one, and still runs all of it
 SPAN_BYTES, DEPENDENCY_BYTES = 48, 10
 FIRST_LOOK, SECOND_LOOK = 120.0, 1.0  # seconds to wait for a reading before a refusal
 
@@ -38,6 +39,14 @@ def check_command(words: tuple[bytes, ...]) -> int:
 
 def demand(asked: requests.Demand) -> Demand:
     return Demand(**vars(asked))
+
+
+def changes(request: requests.Update | requests.Retry) -> dict[str, Any]:
+    """The fields of its demand that a request changes."""
+    asked = vars(request.demand)
+    if not asked.keys() >= set(request.changes):
+        raise Refusal("cannot read the request: `changes` names no field of a demand", "see the protocol", "usage")
+    return {name: asked[name] for name in request.changes}
 
 
 def batch(asked: requests.Batch, after: tuple[int, ...], after_any: tuple[int, ...]) -> Batch:
@@ -87,11 +96,14 @@ async def queue(call: Call, spec: Spec, payload: bytes, follows: tuple[Job, ...]
 
 
 def _size_of_lists(batch: Batch | None) -> int:
-    """What a job's dependencies and a sweep's ranges add to the state, at most."""
+    """What a job's dependencies, its other paths, and a sweep's ranges and grid add to the state, at most."""
     if batch is None:
         return 0
     spans = len(batch.sweep.spans) if batch.sweep else 0
-    return SPAN_BYTES * spans + DEPENDENCY_BYTES * (len(batch.after) + len(batch.after_any))
+    axes = batch.sweep.axes if batch.sweep else ()
+    texts = [batch.error_log or b"", batch.snapshot or b"", *(param.value for param in batch.params)]
+    texts += [axis.cells + "".join(axis.names).encode() for axis in axes]
+    return SPAN_BYTES * spans + DEPENDENCY_BYTES * (len(batch.after) + len(batch.after_any)) + sum(map(len, texts))
 
 
 async def _check_before_storing(call: Call, spec: Spec, follows: tuple[Job, ...]) -> None:

@@ -85,7 +85,12 @@ async def take(call: Call, request: requests.Take) -> Reply:
 
 
 async def start(
-    call: Call, job: Job, holders: tuple[Process, ...], command: Process | None, shown: tuple[bytes, ...] | None = None
+    call: Call,
+    job: Job,
+    holders: tuple[Process, ...],
+    command: Process | None,
+    shown: tuple[bytes, ...] | None = None,
+    code_changed: str | None = None,
 ) -> None:
     """If the offer has gone, or the journal cannot be written, the job stays queued and keeps its place."""
     parts = call.parts
@@ -96,7 +101,7 @@ async def start(
     if command:
         lease = await parts.enforcer.contain(job, lease)
     try:
-        parts.ledger.handle(events.TakeOffer(job, lease, shown))
+        parts.ledger.handle(events.TakeOffer(job, lease, shown, code_changed))
     except Refusal:
         parts.ledger.handle(events.OfferFailed(job))
 

@@ -44,6 +44,13 @@ class Batch:
     whole: bool = False
     provisional: bool = False
     begin: float | None = None
+    hold: bool = False
+    error_log: bytes | None = None
+    fills_logs: bool = False
+    overwrite: bool = False
+    snapshot: bytes | None = None
+    commit: str | None = None
+    dirty: bool | None = None
     # Version 1 accepts these, and ignores them.
     after: tuple[int, ...] = ()
     after_any: tuple[int, ...] = ()
@@ -104,6 +111,14 @@ class Begin:
     attempt: int
     command: int
     shown: tuple[bytes, ...] | None = None
+    code_changed: str | None = None
+
+
+@dataclass(frozen=True)
+class Code:
+    snapshot: bytes | None = None
+    commit: str | None = None
+    dirty: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -112,6 +127,18 @@ class Retry:
     job: int
     task: int | None = None
     after: tuple[Ref, ...] | None = None
+    # The rest are changes.
+    after_any: tuple[Ref, ...] = ()
+    tasks: tuple[int, ...] | None = None  # of a sweep: only these
+    demand: Demand = field(default_factory=Demand)
+    changes: tuple[str, ...] = ()  # the fields of `demand` that count
+    limit: int | None = None
+    name: str | None = None
+    max_wait: float | None = None
+    notify: tuple[Occasion, ...] = ()
+    channels: tuple[Channel, ...] = ()
+    payload: bytes | None = None
+    code: Code | None = None
 
 
 @dataclass(frozen=True)
@@ -123,6 +150,10 @@ class Update:
     priority: int | None = None
     keep: float | None = None
     among_own: bool = False
+    demand: Demand = field(default_factory=Demand)
+    changes: tuple[str, ...] = ()  # the fields of `demand` that count
+    limit: int | None = None
+    name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -177,6 +208,7 @@ class CancelMine:
     jobs: tuple[int, ...]
     queued: bool = False
     force: bool = False
+    of_anyone: bool = False  # other people's jobs are then not passed over, and the caller must be an admin
 
 
 @dataclass(frozen=True)
@@ -252,6 +284,7 @@ class Limits:
 @dataclass(frozen=True)
 class Ls:
     mine: bool = False
+    user: str | None = None
     after: int = 0
     limit: int | None = None
     fold: bool = False
@@ -285,6 +318,26 @@ class Show:
     task: int | None = None
     events: bool = True
     wait: float = 0
+
+
+@dataclass(frozen=True)
+class Tasks:
+    job: int
+    after: int = -1  # a task's number
+    unsuccessful: bool = False
+
+
+@dataclass(frozen=True)
+class Failures:
+    job: int
+    task: int | None = None
+    after: int = -2  # a task's number
+    limit: int | None = None
+
+
+@dataclass(frozen=True)
+class Newest:
+    pass
 
 
 @dataclass(frozen=True)

@@ -164,4 +164,10 @@ class Launcher:
             "own_log": job.spec.batch.own_log,
             "terminal": views.terminal_name(job),
             "steps": True,
+            "error_log": views.error_log_path(job),
+            "overwrite": job.spec.batch.overwrite and job.attempt == 1,
+            "name": job.spec.name,
+            "sweep": job.parent,
+            "params": job.params,
+            "demand": views.demand_of(self._table, job),
         }

@@ -68,6 +68,24 @@ def test_log_and_environment_are_the_owners_alone(shared):
     assert json.loads(shared.ok("show", id, "--json", user=BOB))["log"] is None
 
 
+def test_not_even_an_admin_gets_the_environment_or_the_errors_in_a_log(shared):
+    id = start(shared).submit("-o", "home/log", "sh", "-c", "echo KeyError: $((6 * 7))secret; exit 1", user=ALICE)
+    shared.await_state(id, "failed")
+    assert "KeyError: 42secret" in shared.ok("show", "last", user=ALICE)
+    assert "42secret" not in shared.ok("show", id)
+    assert_refused(shared.ctl("show", id, "--env"), 1, "belongs to")
+    assert shared.call("newest")["ok"] == {"job": None}
+
+
+def test_only_an_admin_cancels_by_user(shared):
+    id = start(shared).submit("--hold", "-o", "/dev/null", "true", user=BOB)
+    own = shared.submit("--hold", "true")
+    assert [job["id"] for job in json.loads(shared.ok("ls", "--json", "--user", "64002"))["jobs"]] == [id]
+    assert_refused(shared.ctl("cancel", "--user", "64002", user=ALICE), 1, "not yours")
+    shared.ok("cancel", "--user", "64002")
+    assert [shared.job(each)["state"] for each in (id, own)] == ["cancelled", "held"]
+
+
 def test_others_cannot_change_a_job_or_be_its_keeper(shared):
     start(shared).hold()
     id = shared.submit("-o", "/dev/null", "true", user=BOB)

@@ -1,0 +1,1 @@
+"""Each verb as typer sees it: its arguments, its options and its help. app.py puts them together."""

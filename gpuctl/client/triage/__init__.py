@@ -1,0 +1,1 @@
+"""Finds out why jobs failed, and queues them again with changes."""
