@@ -43,16 +43,25 @@ def _age(path: bytes) -> float:
     return time.time() - os.lstat(path).st_mtime
 
 
-def _last_uses() -> dict[bytes, float]:
-    """For each snapshot of this daemon's jobs, the last moment at which a job had it."""
+def _remove_if_abandoned(unfinished: bytes) -> None:
+    if _age(unfinished) < DAY:
+        return  # a lock need not reach other hosts, where it may still be in the making
+    if os.path.isdir(unfinished):
+        shutil.rmtree(unfinished)
+    else:
+        os.remove(unfinished)
+
+
+def _last_uses() -> dict[str, float]:
+    """For the name of each snapshot of this daemon's jobs, the last moment at which a job had it."""
     backend, now = LocalBackend(patience=0), time.time()
     # Live jobs come first, so that none is missed as it ends. Only one's own jobs show their snapshot.
     jobs = [*backend.listing(mine=True)["jobs"], *history.ended(backend, None, now - KEPT_FOR, tasks=False)]
-    uses: dict[bytes, float] = {}
+    uses: dict[str, float] = {}
     for job in jobs:
-        if snapshot := job.get("snapshot"):
-            path = os.fsencode(snapshot)
-            uses[path] = max(uses.get(path, 0), job["ended"] or now)
+        if job["snapshot"]:
+            name = os.path.basename(job["snapshot"])  # a home may be reached by more than one path
+            uses[name] = max(uses.get(name, 0), job["ended"] or now)
     return uses
 
 
@@ -60,7 +69,7 @@ class _Cleaner:
     def __init__(self, on_note: OnNote) -> None:
         self._on_note = on_note
         self._claim = store.claim_of_this_daemon()[0]
-        self._uses: dict[bytes, float] | None = None
+        self._uses: dict[str, float] | None = None
         self._seconds_left = SECONDS
 
     def clean(self, project: bytes) -> None:
@@ -69,8 +78,7 @@ class _Cleaner:
                 return
             name = os.path.basename(path)
             if name.startswith(store.UNFINISHED):
-                if _age(path) > DAY:  # a lock need not reach other hosts, where it may still be in the making
-                    shutil.rmtree(path) if os.path.isdir(path) else os.remove(path)
+                _remove_if_abandoned(path)
             elif name.startswith(_REMOVING):
                 self._remove(path)
             elif os.path.isdir(path + b"/claims") and not self._is_claimed(path):
@@ -95,7 +103,7 @@ class _Cleaner:
             return
         if self._uses is None:
             self._uses = _last_uses()
-        if used := self._uses.get(snapshot):
+        if used := self._uses.get(os.fsdecode(os.path.basename(snapshot))):
             os.utime(claim, (used, used))
         else:
             os.remove(claim)

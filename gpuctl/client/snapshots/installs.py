@@ -21,24 +21,24 @@ def warnings(tree: Tree, folder: bytes, environment: dict[bytes, bytes], used: I
     entries = [entry for entry in environment.get(b"PYTHONPATH", b"").split(b":") if entry]
     outside = [entry for entry in entries if _is_other_code(tree, os.path.join(folder, entry))]
     if outside:
-        notes.append(warning(f"these folders of PYTHONPATH are outside the snapshot, and run live: {some_of(outside)}"))
+        notes.append(warning(f"these folders of PYTHONPATH are not in the snapshot, and run live: {some_of(outside)}"))
     elsewhere = []
     for package, source, is_editable in _local_installs(_prefixes(tree, environment, used)):
-        is_inside = tree.name_of(source) is not None
+        is_inside = tree.covers(source)
         if is_editable and not is_inside:
             elsewhere.append(b"%s (%s)" % (package, source))
         elif is_inside and not is_editable and os.path.isdir(source):
             text = f"{shown(package)} is installed as a copy of {shown(source)}, and installed packages are not frozen"
             notes.append(warning(text, "install it with `pip install -e`"))
     if elsewhere:
-        notes.append(warning(f"these editable installs are outside the snapshot, and run live: {some_of(elsewhere)}"))
+        notes.append(warning(f"these editable installs are not in the snapshot, and run live: {some_of(elsewhere)}"))
     return notes
 
 
 def _is_other_code(tree: Tree, path: bytes) -> bool:
     is_a_snapshots = os.path.isdir(path + b"/_gpud_snapshot")
     is_installed = path.rstrip(b"/").endswith((b"/site-packages", b"/dist-packages"))
-    return tree.name_of(path) is None and os.path.exists(path) and not (is_a_snapshots or is_installed)
+    return not tree.covers(path) and os.path.exists(path) and not (is_a_snapshots or is_installed)
 
 
 def _prefixes(tree: Tree, environment: dict[bytes, bytes], used: Iterable[bytes]) -> list[bytes]:

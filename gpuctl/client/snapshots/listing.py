@@ -45,6 +45,11 @@ class Tree:
         real = os.path.realpath(path) + b"/"
         return real[len(self.root) + 1 : -1] if real.startswith(self.root + b"/") else None
 
+    def covers(self, folder: bytes) -> bool:
+        """Whether any file below this folder is frozen."""
+        name = self.name_of(folder)
+        return name is not None and any(file.startswith(os.path.join(name, b"")) for file in self.files)
+
 
 def shown(path: bytes) -> str:
     return printable(readable(path))

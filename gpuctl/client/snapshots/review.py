@@ -14,7 +14,11 @@ from gpuctl.protocol.wire import Refusal
 _START_ELSEWHERE = b"sudo doas su runuser ssh docker podman sbatch systemd-run".split()
 _CONTAINERS = (b"apptainer", b"singularity", b"enroot")
 _BUILD_TOOLS = b"make just cargo go npm bazel cmake ninja mvn".split()
-_PROJECT_TOOLS = {b"uv": "pyproject.toml and uv.lock", b"poetry": "pyproject.toml", b"pixi": "its manifest"}
+_PROJECT_TOOLS = {
+    b"uv": "installs packages from the live pyproject.toml and source",
+    b"pixi": "installs packages from its live manifest",
+    b"poetry": "reads the live pyproject.toml",
+}
 _ONLY_NAME_FILES = b"echo printf test [ [[ for chmod ls dirname basename realpath readlink git gpuctl".split()
 _RUN_IT_YOURSELF = "submit the command that it runs, or leave out --snapshot"
 
@@ -119,7 +123,7 @@ class Review:
             self._warn_of_other_language(name)
         elif name in _PROJECT_TOOLS and argv[1:2] == [b"run"] and not {b"--no-sync", b"--no-project"} & set(argv):
             hint = "add --no-sync to keep the packages that are installed" if name == b"uv" else ""
-            self._warn(f"`{shown(name)} run` reads {_PROJECT_TOOLS[name]} when the job runs, and not now", hint)
+            self._warn(f"`{shown(name)} run` {_PROJECT_TOOLS[name]} when the job starts", hint)
 
     def _sees_the_snapshot(self, argv: list[bytes], path: bytes) -> bool:
         """Whether the program is a Python or a shell, or a script of one."""

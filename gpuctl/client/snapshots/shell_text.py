@@ -105,7 +105,7 @@ def _edits(parsed: shell_words.Parsed, names: Names) -> list[Edit]:
         edits += _locate_words(command_of(words), names)
     for operator, word in parsed.redirects:
         # Looking up a computed name takes milliseconds, which a loop that adds lines to a log would feel.
-        is_computed = b"$" in os.path.basename(word.bare) and not operator.endswith(b">>")
+        is_computed = _is_computed(word.bare) and not operator.endswith(b">>")
         if operator in _REDIRECTS and (is_computed or names.has(word.bare)):
             edits += _locate(word, roles.READ if operator == b"<" else roles.WRITE)
     return edits
@@ -150,8 +150,12 @@ def _may_be_frozen(argv: list[bytes], at: int, role: bytes) -> bool:
     if role == roles.RUN:
         is_program = any(len(argv) - len(inner) == at for inner in commandline.chain(argv))
         return not is_program or last.endswith(kinds.CODE_SUFFIXES)
-    is_computed = b"$" in last or b"{" in last
-    return is_computed and (commandline.program(argv) == b"cat" or kinds.is_settings(last))
+    return _is_computed(last) and (commandline.program(argv) == b"cat" or kinds.is_settings(last))
+
+
+def _is_computed(path: bytes) -> bool:
+    """Whether its last part has a variable or a placeholder."""
+    return any(mark in os.path.basename(path) for mark in (b"$", b"{"))
 
 
 def _locate(word: Word, role: bytes) -> list[Edit]:

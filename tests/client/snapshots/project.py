@@ -16,9 +16,9 @@ def git(folder, *arguments):
 
 
 class Project:
-    def __init__(self, folder, files=(), repository=True):
+    def __init__(self, folder, files=(), repository=True, name="my project"):
         need_program("git")
-        self.root, self.store = folder / "my project", folder / "state/gpud/snapshots"
+        self.root, self.store = folder / name, folder / "state/gpud/snapshots"
         inherited = {name: value for name, value in os.environ.items() if not name.startswith((*NOT_INHERITED, "PY"))}
         # The tests' own environment has gpud as an editable install, of which each submit would warn.
         (folder / "bin").mkdir()

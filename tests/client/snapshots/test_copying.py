@@ -122,7 +122,9 @@ def test_links_submodules_and_nested_repositories(project, tmp_path):
         (project.root / name).symlink_to(target)
     (tmp_path / "way").symlink_to(project.root)
 
-    job = project.submit("python", "-c", "import vendor.inner, nested.deep, alias.linked, short")
+    job = project.submit(
+        "python", "-c", "import vendor.inner, nested.deep, alias.linked, short, os; os.path.realpath('short.py')"
+    )
     from_submodule = project.submit("python", tmp_path / "way/train.py", folder="vendor")
     assert "vendor/built" not in job.files
     assert "what links lead out to (corpus, loop)" in job.said
@@ -133,7 +135,8 @@ def test_links_submodules_and_nested_repositories(project, tmp_path):
 
 def test_a_folder_with_no_git_that_holds_the_snapshots_itself(tmp_path):
     odd = os.fsdecode(b"new\nline \xff.py")
-    project = Project(tmp_path, FILES | {".gitignore": "corpus/", "corpus/a.txt": "", odd: ""}, repository=False)
+    files = FILES | {".gitignore": "corpus/", "corpus/a.txt": "", odd: ""}
+    project = Project(tmp_path, files, repository=False, name="home")
     jobs = [project.submit("python", "train.py", XDG_STATE_HOME=str(project.root / "state")) for _ in range(2)]
     project.spoil(FILES)
     assert jobs[1].files == [".gitignore", "lib.py", odd, "train.py"]
@@ -174,8 +177,8 @@ def test_what_would_run_live_is_named(project, tmp_path):
         "sort is given the live a.yaml",
         "local.yaml is not frozen, since it is ignored",
         "cannot follow the quotes of odd.sh",
-        "outside the snapshot, and run live: ../shared",
-        "outside the snapshot, and run live: friend (/src/friend)",
+        "not in the snapshot, and run live: ../shared",
+        "not in the snapshot, and run live: friend (/src/friend)",
     ]
     assert [words for words, warning in zip(expected, warnings, strict=True) if words not in warning] == []
 

@@ -40,6 +40,7 @@ SOURCES = {
     "pkg/__init__.py": "",
     "pkg/mod.py": 'WORD = "frozen"\nif __name__ == "__main__":\n    print(WORD)\n',
     "lib/space/helper.py": 'print("frozen")\n',
+    "app/__main__.py": 'print("frozen")\n',
     "run.sh": "#!/bin/sh\npython train.py\n",
     "step0.sh": "#!/bin/sh\necho frozen\n",
     "scripts/outer.sh": '#!/bin/bash\nset -eu\nHERE=$(dirname "${BASH_SOURCE[0]}")\nsource "$HERE/common.sh"\n'
@@ -53,6 +54,7 @@ SOURCES = {
 COMMANDS = {
     "script": (["python", "train.py"], {}),
     "executed script": (["./train.py"], {}),
+    "folder": (["python", "app"], {}),
     "module": (["python", "-m", "pkg.mod"], {}),
     "text": (["python", "-c", "from pkg.mod import WORD; print(WORD)"], {}),
     "shell script": (["./run.sh"], {}),
@@ -93,10 +95,11 @@ def test_each_kind_of_command_runs_as_submitted(project, fate):
         project.spoil(SOURCES)
         project.write({"pkg/half_saved.py": "def (", "inspect.py": "def ("})
     else:
-        project.delete("pkg", "lib", "bin", "conf")
+        project.delete("app", "pkg", "lib", "bin", "conf")
         project.delete(*(name for name in SOURCES if (project.root / name).exists()))
     assert {name: set(job.run().split()) for name, job in jobs.items()} == {name: {"frozen"} for name in jobs}
     assert [job.warnings for job in jobs.values() if job.warnings] == []
+    assert [line for job in jobs.values() for line in job.log.splitlines() if ".yaml has changed" not in line] == []
     assert len(project.snapshots()) == 1
 
 
@@ -184,6 +187,7 @@ def test_a_console_script_of_an_editable_install_and_the_environments_own_hooks(
     project.delete("src")
     assert job.files == ["hook.sh", "src/pkg/__init__.py"]
     assert job.run().split() == ["frozen", "chained", "1"]
+    assert job.log == ""
 
 
 def test_a_traceback_shows_the_lines_that_ran(project):

@@ -24,6 +24,7 @@ def install() -> None:
     wrap(os, "open", _os_open)
     wrap(os, "stat", _stat)
     wrap(os, "lstat", _stat)
+    wrap(os, "readlink", _readlink)
     wrap(os, "access", _access)
     wrap(os, "listdir", _listdir)
     wrap(os, "mkdir", _mkdir)
@@ -118,6 +119,15 @@ def _folder_of_source(path: object) -> str | None:
         if any(name.endswith(_SOURCE_SUFFIXES) for name in names):
             return folder
     return None
+
+
+def _readlink(original: Any, path: Any, **keywords: Any) -> Any:
+    """It must agree with `_stat`, or os.path.realpath would fail on a link that has been deleted."""
+    name = view.frozen_file(path) if keywords.get("dir_fd") is None else None
+    if name is None:
+        return original(path, **keywords)
+    copy = view.FILES + name
+    return original(os.fsencode(copy) if isinstance(os.fspath(path), bytes) else copy)
 
 
 def _access(original: Any, path: Any, mode: Any, **keywords: Any) -> Any:

@@ -30,7 +30,9 @@ def _take_script(path: str) -> Any:
     whole = view.absolute(path)
     if whole is None or not getattr(sys, "argv", None) or whole != view.absolute(sys.argv[0]):
         raise ImportError("not the script", path=path)
-    sys.path_hooks.remove(_take_script)
+    sys.path_hooks[sys.path_hooks.index(_take_script)] = (
+        _decline  # Python is going through the list, so it cannot shrink
+    )
     if whole.startswith(view.FILES + "/"):  # the copy was executed
         whole = sys.argv[0] = view.ROOT + whole[len(view.FILES) :]
     name = view.frozen_file(whole) or view.frozen_file(view.resolved(whole))
@@ -44,6 +46,10 @@ def _take_script(path: str) -> Any:
         view.say(f"{whole} is an archive or compiled, so it runs as it is now")
         raise ImportError("not source", path=path)
     return _Script(path, whole, name, source)
+
+
+def _decline(path: str) -> Any:
+    raise ImportError("not the script", path=path)
 
 
 class _Script:
@@ -64,6 +70,7 @@ class _Script:
     def begin(self, variables: dict[str, Any]) -> CodeType:
         """Put things as they are for a script. multiprocessing, for one, goes by `__spec__`."""
         sys.path_importer_cache.pop(self._entry, None)
+        sys.path_hooks.remove(_decline)
         sys.path.remove(self._entry)
         if not getattr(sys.flags, "safe_path", False):
             copy = view.resolved(view.FILES + self._name)[len(view.resolved(view.FILES)) :]

@@ -6,7 +6,7 @@ import os
 import stat
 
 # These are kept from before files.py wraps them.
-_stat, _lstat, _open, _mkdir, _listdir = os.stat, os.lstat, os.open, os.mkdir, os.listdir
+_stat, _readlink, _open, _mkdir, _listdir = os.stat, os.readlink, os.open, os.mkdir, os.listdir
 
 SNAPSHOT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 FILES = SNAPSHOT + "/files"
@@ -67,7 +67,7 @@ def resolved(path: str, links_left: int = 40) -> str:
             done = done.rpartition("/")[0]
         elif name not in ("", "."):
             try:
-                target = os.readlink(f"{done}/{name}") if links_left else None
+                target = _readlink(f"{done}/{name}") if links_left else None
             except (OSError, ValueError):
                 target = None
             done = f"{done}/{name}" if target is None else resolved(os.path.join(done + "/", target), links_left - 1)
