@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from gpuctl.client.commands import commandline
-from gpuctl.client.snapshots import roles, shell_text
+from gpuctl.client.snapshots import roles, shell_text, store
 from gpuctl.client.snapshots.listing import Tree
 from gpuctl.client.snapshots.store import Snapshot
 
@@ -25,7 +25,7 @@ def rewritten(argv: list[bytes], folder: bytes, tree: Tree, snapshot: Snapshot) 
         return argv
     words, inner = list(argv), len(argv) - len(chain[-1])
     found = roles.of(argv)
-    if b"{" in argv[inner]:
+    if b"{" in argv[inner] and not roles.is_script_of_uv(chain):
         found.setdefault(inner, roles.RUN)
     late = []  # the words whose file is known only as the job starts
     for at, role in found.items():
@@ -36,19 +36,33 @@ def rewritten(argv: list[bytes], folder: bytes, tree: Tree, snapshot: Snapshot) 
             name = tree.name_of(os.path.join(folder, word))
             if name in tree.files:
                 words[at] = _copy_to_run(name, snapshot)
-        elif at > inner or (at == inner and not _is_run_by_uv(chain)):
+        elif at >= inner:
             late.append(b"%d=%s" % (at - inner + 1, role))
     for at, word in enumerate(argv[:inner]):
         if word.startswith(b"PYTHONPATH="):
             words[at] = b"PYTHONPATH=" + _python_path(word.partition(b"=")[2], snapshot)
     if late:
         words[inner:inner] = [snapshot.path + shell_text.LOCATE, b"exec", b",".join(late)]
+    elif roles.is_script_of_uv(chain) and not changes_folder(argv) and _is_plain_to_uv(argv, inner, folder, tree):
+        words.insert(inner, b"python")  # or uv would look for the live file
     return words
 
 
-def _is_run_by_uv(chain: list[list[bytes]]) -> bool:
-    """Such a script need not be executable. The Python that uv starts will find its copy."""
-    return len(chain) > 1 and commandline.program(chain[-2]) == b"uv" and chain[-1][0].endswith(b".py")
+def _is_plain_to_uv(argv: list[bytes], at: int, folder: bytes, tree: Tree) -> bool:
+    """Whether `uv run train.py` means `uv run python train.py`: the script has no project or packages of its own."""
+    name = tree.name_of(os.path.join(folder, argv[at]))
+    if name not in tree.files or not {b"--script", b"-s"}.isdisjoint(argv[:at]):
+        return False
+    script = tree.root + b"/" + name
+    if b"# /// script" in store.read(script):
+        return False
+    return _project_of(os.path.dirname(script)) == _project_of(os.path.realpath(folder))
+
+
+def _project_of(folder: bytes) -> bytes:
+    while folder != b"/" and not os.path.exists(folder + b"/pyproject.toml"):
+        folder = os.path.dirname(folder)
+    return folder
 
 
 def _copy_to_run(name: bytes, snapshot: Snapshot) -> bytes:

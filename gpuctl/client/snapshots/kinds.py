@@ -16,7 +16,7 @@ CODE_SUFFIXES = SHELL_SUFFIXES + _suffixes(b"py pyx pyi ipynb r R jl lua pl rb j
 _SETTINGS_SUFFIXES = _suffixes(b"yaml yml toml ini cfg conf gin jsonnet json5 env j2 jinja")
 _DATA_SUFFIXES = _suffixes(
     b"pt pth ckpt safetensors onnx gguf npy npz pkl pickle joblib h5 hdf5 parquet arrow feather tfrecord mdb "
-    b"csv tsv jsonl db sqlite sqlite3 db-wal db-shm db-journal log out err lock pid pyc "
+    b"csv tsv jsonl db sqlite sqlite3 db-wal db-shm db-journal log out err pid pyc "
     b"png jpg jpeg gif pdf wav flac mp3 mp4"
 )
 _DATA_FOLDER = re.compile(

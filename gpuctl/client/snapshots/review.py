@@ -190,6 +190,8 @@ class Review:
 def _scripts_of(argv: list[bytes]) -> list[bytes]:
     scripts = [argv[at] for at, role in roles.of(argv).items() if role == roles.RUN]
     inner = commandline.chain(argv)[-1]
+    if inner[0].endswith(b".py"):
+        return [*scripts, inner[0]]
     if launchers.launcher(inner):
         return scripts + [word for word in inner[1:] if word.endswith(b".py")][:1]
     if commandline.is_python(commandline.program(inner)):

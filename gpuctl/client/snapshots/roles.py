@@ -23,12 +23,17 @@ def starts_python(argv: list[bytes]) -> bool:
     return commandline.is_python(name) or name.endswith(b".py") or is_variable or bool(launchers.launcher(argv))
 
 
+def is_script_of_uv(chain: list[list[bytes]]) -> bool:
+    """As in `uv run train.py`. Given the copy, uv would take the snapshot for the project, and install there."""
+    return len(chain) > 1 and commandline.program(chain[-2]) == b"uv" and chain[-1][0].endswith(b".py")
+
+
 def of(argv: list[bytes]) -> dict[int, bytes]:
     """The role of each word that has one, by its index."""
     chain = commandline.chain(argv)
     found = {}
-    for inner in chain:
-        if b"/" in inner[0] or (inner is not argv and inner[0].endswith(b".py")):  # as in `uv run train.py`
+    for inner in chain[:-1] if is_script_of_uv(chain) else chain:
+        if b"/" in inner[0]:
             found[len(argv) - len(inner)] = RUN
     if chain:
         first = len(argv) - len(chain[-1])

@@ -92,6 +92,9 @@ def keep(tree: Tree, store: bytes) -> Snapshot:
     project = b"%s/%s-%s" % (store, label, _digest(tree.root)[:8])
     try:
         os.makedirs(store, 0o700, exist_ok=True)
+        if os.statvfs(store).f_flag & os.ST_NOEXEC:
+            why = f"{listing.shown(store)} is on a disk whose files cannot be executed"
+            raise Refusal(f"cannot keep a snapshot: {why}", "set XDG_STATE_HOME to another folder")
         os.makedirs(project, 0o700, exist_ok=True)
         with locked(project, fcntl.LOCK_SH):
             snapshot = _Copier(tree, project).find_or_make()

@@ -118,12 +118,19 @@ def test_links_submodules_and_nested_repositories(project, tmp_path):
     git(project.root, "submodule", "add", str(library.root), "vendor")
     project.write({"vendor/built": "", "nested/deep.py": "print('nested')", "real/linked.py": "print('linked')"})
     git(project.root / "nested", "init", "--quiet")
-    for name, target in {"alias": "real", "short.py": project.root / "lib.py", "corpus": other, "loop": "loop"}.items():
+    for name, target in {
+        "alias": "real",
+        "short.py": project.root / "lib.py",
+        "corpus": other,
+        "loop": "loop/loop",
+    }.items():
         (project.root / name).symlink_to(target)
     (tmp_path / "way").symlink_to(project.root)
 
     job = project.submit(
-        "python", "-c", "import vendor.inner, nested.deep, alias.linked, short, os; os.path.realpath('short.py')"
+        "python",
+        "-c",
+        "import vendor.inner, nested.deep, alias.linked, short, os; os.path.realpath('short.py'); os.path.exists('loop/a')",
     )
     from_submodule = project.submit("python", tmp_path / "way/train.py", folder="vendor")
     assert "vendor/built" not in job.files

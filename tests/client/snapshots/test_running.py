@@ -1,8 +1,10 @@
 """A job runs its code as it was submitted, finds its data, and writes where it would have."""
 
+import os
 import subprocess
 import sys
 import sysconfig
+import time
 
 import pytest
 
@@ -27,8 +29,9 @@ if __name__ == "__main__":
     said.append(os.popen("sh run.sh").read().strip())
     print(*set(said))
 """
-PLUGINS = """import importlib, inspect, os, pkgutil, runpy, pkg
+PLUGINS = """import glob, importlib, inspect, os, pkgutil, runpy, pkg
 assert [module.name for module in pkgutil.iter_modules(pkg.__path__)] == ["mod"]
+assert sorted(glob.glob("pkg/*.py")) == ["pkg/__init__.py", "pkg/mod.py"]
 assert os.path.isfile("conf/a.yaml") and os.path.isdir("conf")
 assert "frozen" in inspect.getsource(importlib.import_module("pkg.mod"))
 print(runpy.run_path("pkg/mod.py")["WORD"])
@@ -161,16 +164,23 @@ def test_ignored_and_generated_modules_are_imported_and_named(project):
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "fast", "built"};
 PyMODINIT_FUNC PyInit_fast(void) { return PyModule_Create(&module); }
 """
-    script = "open('made.py', 'w').write('WORD = 1')\nimport made, local, pkg.fast\nprint(pkg.fast.__doc__)\n"
+    script = """import os
+open("made.py", "w").close()
+assert "made.py" in os.listdir() and "later.py" not in os.listdir()
+import made, local, later, pkg.fast
+print(pkg.fast.__doc__)
+"""
     project.write({"train.py": script, "pkg/__init__.py": "", "pkg/fast.c": source, "local.py": ""})
     project.write({".gitignore": "*.so\nlocal.py\n"})
     build = ["cc", "-shared", "-fPIC", "-I", sysconfig.get_path("include"), "-o", "pkg/fast.so", "pkg/fast.c"]
     subprocess.run(build, cwd=project.root, check=True)
     job = project.submit("python", "train.py")
+    project.write({"later.py": ""})
+    os.utime(project.root / "later.py", (time.time() + 1,) * 2)
     assert job.run() == "built"
     assert job.log.splitlines() == [
         f"gpud: {project.root}/{name} is not in the snapshot, so it runs as it is now"
-        for name in ("made.py", "local.py")
+        for name in ("made.py", "local.py", "later.py")
     ]
 
 

@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_SOURCE_SUFFIXES = (".py", ".yaml", ".yml")
 _real_open = io.open
 _compared: set[str] = set()
 
@@ -25,8 +24,9 @@ def install() -> None:
     wrap(os, "stat", _stat)
     wrap(os, "lstat", _stat)
     wrap(os, "readlink", _readlink)
+    for name in ("listxattr", "getxattr"):  # shutil.copy2 calls these
+        wrap(os, name, _of_copy)
     wrap(os, "access", _access)
-    wrap(os, "listdir", _listdir)
     wrap(os, "mkdir", _mkdir)
     for name in ("remove", "unlink"):
         wrap(os, name, _remove)
@@ -59,7 +59,7 @@ def _has_changed(name: str) -> bool:
 
 
 def _before_writing(path: object) -> None:
-    name = view.copied_file(path)
+    name = view.copied_file(path) or view.name_of_source(path)
     if name is not None:
         view.mark_written(name)
     _restore_folder_above(path)
@@ -104,21 +104,10 @@ def _stat(original: Any, path: Any, **keywords: Any) -> Any:
     try:
         return original(path, **keywords)
     except FileNotFoundError:
-        folder = _folder_of_source(path)
+        folder = view.folder_of_source(path)
         if folder is None:
             raise
         return original(view.FILES + folder, **keywords)
-
-
-def _folder_of_source(path: object) -> str | None:
-    """Only such a folder is still there for the job once it is deleted. Another may be one that the job makes anew."""
-    folder = view.frozen_folder(path)
-    if folder is None:
-        return None
-    for _, _, names in os.walk(view.FILES + folder):
-        if any(name.endswith(_SOURCE_SUFFIXES) for name in names):
-            return folder
-    return None
 
 
 def _readlink(original: Any, path: Any, **keywords: Any) -> Any:
@@ -130,29 +119,16 @@ def _readlink(original: Any, path: Any, **keywords: Any) -> Any:
     return original(os.fsencode(copy) if isinstance(os.fspath(path), bytes) else copy)
 
 
+def _of_copy(original: Any, path: Any = None, *arguments: Any, **keywords: Any) -> Any:
+    name = view.frozen_file(path)
+    if name is None and not view.is_folder(view.absolute(path) or "/"):
+        name = view.folder_of_source(path)
+    return original(path if name is None else view.FILES + name, *arguments, **keywords)
+
+
 def _access(original: Any, path: Any, mode: Any, **keywords: Any) -> Any:
     name = None if mode & os.W_OK or keywords.get("dir_fd") is not None else view.frozen_file(path)
     return original(path if name is None else view.FILES + name, mode, **keywords)
-
-
-def _listdir(original: Any, path: Any = None) -> Any:
-    """A package that imports each module of its folder must find those that it had."""
-    shown = "." if path is None else path
-    folder = view.frozen_folder(shown)
-    if folder is None or isinstance(os.fspath(shown), bytes):
-        return original(path)
-    try:
-        live = original(path)
-    except FileNotFoundError:
-        if _folder_of_source(shown) is None:
-            raise
-        live = []
-    real = view.ROOT + folder
-    names = [name for name in live if not view.is_new_source(f"{real}/{name}")]
-    for name in sorted(set(view.frozen_names(folder)).difference(live)):
-        if view.frozen_file(f"{real}/{name}") or _folder_of_source(f"{real}/{name}"):
-            names.append(name)
-    return names
 
 
 def _mkdir(original: Any, path: Any, *arguments: Any, **keywords: Any) -> Any:

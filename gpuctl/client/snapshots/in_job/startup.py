@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import sys
 
-from . import children, files, imports, main_script, view
+from . import children, files, folders, imports, main_script, view
 
 
 def start() -> None:
     files.install()
+    folders.install()
     imports.install()
     children.install()
     main_script.install()

@@ -16,7 +16,9 @@ PYTHON_PATH = SNAPSHOT + "/python"
 WRITTEN = os.path.dirname(SNAPSHOT) + "/written"
 ROOT = os.readlink(SNAPSHOT + "/source")
 SUBMITTED = int(os.environ.get("GPUD_SNAPSHOT_TIME") or 0)  # in nanoseconds, by the clock of the snapshot's disk
+_SOURCE_SUFFIXES = (".py", ".yaml", ".yml")
 _MAX_REMEMBERED = 10_000
+_MAX_LINKS = 40  # in one path, as in Linux
 
 _folders: dict[str, str | None] = {}
 _said: set[str] = set()
@@ -59,19 +61,30 @@ def absolute(path: object) -> str | None:
         return None
 
 
-def resolved(path: str, links_left: int = 40) -> str:
+def resolved(path: str) -> str:
     """As os.path.realpath of an absolute path, which would call the wrapped os.lstat."""
-    done = ""
-    for name in path.split("/"):
+    done, to_do, links = "", path.split("/"), 0
+    while to_do:
+        name = to_do.pop(0)
         if name == "..":
             done = done.rpartition("/")[0]
         elif name not in ("", "."):
-            try:
-                target = _readlink(f"{done}/{name}") if links_left else None
-            except (OSError, ValueError):
-                target = None
-            done = f"{done}/{name}" if target is None else resolved(os.path.join(done + "/", target), links_left - 1)
+            target = _link_target(f"{done}/{name}") if links < _MAX_LINKS else None
+            if target is None:
+                done = f"{done}/{name}"
+                continue
+            links += 1
+            to_do[:0] = target.split("/")
+            if target.startswith("/"):
+                done = ""
     return done
+
+
+def _link_target(path: str) -> str | None:
+    try:
+        return _readlink(path)
+    except (OSError, ValueError):
+        return None
 
 
 def _find_folder(path: str) -> str | None:
@@ -97,26 +110,38 @@ def frozen_folder(path: object) -> str | None:
     return None if whole is None else _folder(whole)
 
 
-def copied_file(path: object) -> str | None:
-    """The file's name in the snapshot, such as "/src/train.py". None if it was not copied."""
+def _name_of(path: object) -> str | None:
+    """The name that a file has, or would have, in the snapshot. None if its folder has no frozen file."""
     whole = absolute(path)
     if whole is None:
         return None
     above, _, last = whole.rpartition("/")
     folder = _folder(above)
-    if folder is None:
-        return None
-    copy = status(f"{FILES}{folder}/{last}")
-    return f"{folder}/{last}" if copy and stat.S_ISREG(copy.st_mode) else None
+    return None if folder is None else f"{folder}/{last}"
+
+
+def name_of_source(path: object) -> str | None:
+    """As `_name_of`, for a Python file."""
+    name = _name_of(path)
+    return name if name and name.endswith(".py") else None
+
+
+def copied_file(path: object) -> str | None:
+    """The file's name in the snapshot, such as "/src/train.py". None if it was not copied."""
+    name = _name_of(path)
+    copy = status(FILES + name) if name else None
+    return name if copy and stat.S_ISREG(copy.st_mode) else None
 
 
 def frozen_file(path: object) -> str | None:
     """As `copied_file`, but None for a file that a job has written since the submit."""
     name = copied_file(path)
-    if name is None:
-        return None
+    return None if name is None or _is_written(name) else name
+
+
+def _is_written(name: str) -> bool:
     mark = status(WRITTEN + name)
-    return None if mark and mark.st_mtime_ns >= SUBMITTED else name
+    return mark is not None and mark.st_mtime_ns >= SUBMITTED
 
 
 def mark_written(name: str) -> None:
@@ -138,13 +163,28 @@ def make_folders(path: str) -> None:
             pass  # another process has just made it
 
 
+def folder_of_source(path: object) -> str | None:
+    """As `frozen_folder`, for one with code or settings. Only such a one is still there once it is deleted.
+
+    Another may be one that the job removes and makes anew.
+    """
+    folder = frozen_folder(path)
+    if folder is None:
+        return None
+    for _, _, names in os.walk(FILES + folder):
+        if any(name.endswith(_SOURCE_SUFFIXES) for name in names):
+            return folder
+    return None
+
+
 def frozen_names(folder: str) -> list[str]:
     return _listdir(FILES + folder)
 
 
 def is_new_source(path: str) -> bool:
-    """Whether it is a Python file that is not in the snapshot, and was saved after the submit."""
-    if not path.endswith(".py") or copied_file(path):
+    """Whether it is a Python file that is not in the snapshot, and was saved after the submit, not by a job."""
+    name = name_of_source(path)
+    if name is None or copied_file(path) or _is_written(name):
         return False
     found = status(path)
     return found is not None and found.st_mtime_ns > SUBMITTED
