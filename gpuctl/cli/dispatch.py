@@ -42,6 +42,7 @@ def _submit(request: JobRequest) -> None:
 
     for note in cautions.of_input(request):
         terminal.show_note(note)
+    request = backends.with_script(request, terminal.show_note)
     refs = []
     if request.dry_run and request.on:
         terminal.emit(os.fsencode(backends.find(request.on).dry_run(request, terminal.show_note)))

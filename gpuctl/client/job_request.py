@@ -92,6 +92,7 @@ class JobRequest:
     begin: float | None = None
     array: tuple[Spans, int | None] | None = None  # the tasks, and how many may run at once
     file: str | None = None
+    script: bool = False
     param: Sequence[str] = ()
     params: str | None = None
     max_failures: int | None = None
@@ -111,6 +112,7 @@ class JobRequest:
         self.form_lines: bytes | None = None  # the page's commands, in place of the content of `file`
         self.param_values: dict[str, list[str] | range] = {}  # the API's, beside those of `param`
         self.axes: list[Message] = []  # the grid as the wire has it, once `submitting.tasks` has read it
+        self.script_content: Message = {}  # what the keeper needs of a script, once scripts/translation.py has read it
         vars(self).update(options)
 
     def copy(self) -> JobRequest:

@@ -241,6 +241,7 @@ BATCH = (
     Option("--begin", 'Do not start before then: 22:00, "thu 09:00" or +2h.', "WHEN", _start),
     Option("--array", "Run it once for each task number, at most 4 at a time with %4.", "0-99[%4]", array),
     Option("--file", "Run each line of FILE as a shell command. - is stdin.", "FILE", _path),
+    Option("--script", "CMD is a batch script and its arguments: copy it, and obey its #GPUD and #SBATCH lines."),
     Option("--param", "Run it for each value, in place of {NAME}. Repeat it for a grid.", "NAME=A,B", _one, many=True),
     Option("--params", "Run it for each row of a CSV file, whose first row has the names.", "FILE", _path),
     Option("--max-failures", "Hold a sweep once N tasks have failed.", "N", whole),
@@ -334,6 +335,8 @@ def parse(arguments: list[str]) -> tuple[str, Given, list[str]] | None:
         option = _find_option(verb, flag)
         if option is None:
             return None
+        if option.name == "script" and text:  # it is a flag, so that options end at the file, but reads as a value
+            return verb, given | {"script": True}, [text, *rest[at:]]
         if option.read is None:
             if text is not None:
                 return None

@@ -12,16 +12,33 @@ if TYPE_CHECKING:
 
 MAX_NUMEXPR_THREADS = 64  # numexpr prints an error if it is asked for more
 _PORTS = (b"MASTER_PORT", b"PET_MASTER_PORT")
-_OF_JOBS = b"JOB_ID JOB_KEY GPUS GPU_UUIDS DOCKER_GPUS ATTEMPT PORT SWEEP_ID TASK_ID"
+_OF_JOBS = b"JOB_ID JOB_KEY GPUS GPU_UUIDS DOCKER_GPUS ATTEMPT PORT SWEEP_ID TASK_ID SCRIPT"
+SCRIPT_FILES, OUTER_BASH_ENV = b"GPUD_SCRIPT_FILES", b"GPUD_OUTER_BASH_ENV"
+SLURM_SETTINGS = (b"SLURM_CONF", b"SLURM_CONF_SERVER", b"SLURM_JWT", b"SLURM_CLUSTERS", b"SLURM_TIME_FORMAT")
 _THREADS = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS", b"NUMEXPR_NUM_THREADS")
 
 
 def without_job(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
     """The environment without the variables of the job that the caller runs in, if any."""
+    if SCRIPT_FILES in environment:
+        environment = _without_script(environment)
     ours = {b"GPUD_" + name for name in _OF_JOBS.split()}
     ours.update(name for name in environment if name.startswith(b"GPUD_PARAM_"))
     ours.update(name for name in _PORTS if environment.get(name) == environment.get(b"GPUD_PORT"))
     return {name: value for name, value in without_thread_counts(environment).items() if name not in ours}
+
+
+def _without_script(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """Undo what runner/scripts did for the job of a `submit --script`."""
+    kept = {name: environment[name] for name in environment if name in SLURM_SETTINGS or not name.startswith(b"SLURM")}
+    files, outer_bash_env = kept.pop(SCRIPT_FILES) + b"/", kept.pop(OUTER_BASH_ENV, None)
+    if b"PATH" in kept:
+        kept[b"PATH"] = b":".join(folder for folder in kept[b"PATH"].split(b":") if not folder.startswith(files))
+    if kept.get(b"BASH_ENV", b"").startswith(files):
+        del kept[b"BASH_ENV"]
+        if outer_bash_env is not None:
+            kept[b"BASH_ENV"] = outer_bash_env
+    return kept
 
 
 def without_thread_counts(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:

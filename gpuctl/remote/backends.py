@@ -47,8 +47,32 @@ def _newest(ref: JobRef, on: str | None) -> JobRef:
     return JobRef(id, ref.task, backend.target)
 
 
+def with_script(request: JobRequest, on_note: OnNote) -> JobRequest:
+    """The request with the options that its --script gives. They may name the target."""
+    if not request.script or request.script_content:
+        return request
+    from gpuctl.client.scripts import translation
+
+    _refuse_script_on_slurm(request.on)
+    request = translation.translate(request, on_note)
+    _refuse_script_on_slurm(request.on)
+    return request
+
+
+def _refuse_script_on_slurm(on: str | None) -> None:
+    if on is None:
+        return
+    from gpuctl.remote import targets
+
+    target = targets.find(options.target(on))
+    if target.slurm:
+        hint = f"use `ssh {target.host} sbatch < FILE`" if target.host else "use `sbatch FILE`"
+        raise Refusal("cannot use --script on Slurm: sbatch obeys all of a script's lines itself", hint, "usage")
+
+
 def submit(request: JobRequest, on_note: OnNote) -> list[JobRef]:
     """Queue a job wherever it is to go."""
+    request = with_script(request, on_note)
     request.after, request.after_any = resolved(request.after, request.on), resolved(request.after_any, request.on)
     return find(request.on).submit(request, on_note)
 

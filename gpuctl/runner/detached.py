@@ -22,6 +22,7 @@ from gpuctl.protocol.units import readable, shortened
 from gpuctl.protocol.wire import LASTING, STEP, TURNED_AWAY, Refusal
 from gpuctl.runner import command
 from gpuctl.runner.keeper_base import DOWN_RETRY_WITH_NEWS, KeeperBase, Reporter
+from gpuctl.runner.scripts.job import ScriptJob
 from gpuctl.runner.tty import Tty
 
 TYPE_CHECKING = False
@@ -51,7 +52,8 @@ def main(order: Message) -> NoReturn:
 
 def _run(order: Message, payload: Message) -> None:
     forkserver, snapshot = os.getppid(), payload.get("snapshot")
-    argv = _arguments(order, payload | snapshot["work"] if snapshot else payload)
+    work = payload | snapshot["work"] if snapshot else payload
+    argv = _arguments(order, work)
     environment = _environment(order, payload, argv)
     _announce(order, "folder")
     try:
@@ -73,9 +75,15 @@ def _run(order: Message, payload: Message) -> None:
     if order["terminal"]:
         _announce(order, "terminal")
     tty = Tty(f"{order['terminal']}{os.getpid()}", environment, log) if order["terminal"] else None
+    script, sh = None, payload.get("script_shell", b"/bin/sh")
     try:
-        _keep(order, argv, environment, (log, errors), tty, begin, forkserver, payload.get("script_shell", b"/bin/sh"))
+        if "script" in work:
+            script = ScriptJob(order, work["script"], argv, environment)
+            argv, environment = script.argv, script.environment
+        _keep(order, argv, environment, (log, errors), tty, begin, forkserver, sh, script)
     finally:
+        if script:
+            script.copy.remove()
         if tty:
             tty.close()
 
@@ -95,6 +103,7 @@ def _keep(
     begin: Message,
     forkserver: int,
     sh: bytes,
+    script: ScriptJob | None,
 ) -> None:
     signals = command.Signals()
     _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
@@ -103,7 +112,8 @@ def _keep(
     if (child := os.fork()) == 0:
         try:
             os.setpgid(0, 0)
-            streams = [tty.take()] * 3 if tty else [os.open(os.devnull, os.O_RDONLY), *logs]
+            stdin = script.input if script else os.open(os.devnull, os.O_RDONLY)
+            streams = [tty.take()] * 3 if tty else [stdin, *logs]
             for target, fd in enumerate(streams):
                 os.dup2(fd, target)
             linux.close_all_but({0, 1, 2, gate_in})
@@ -125,7 +135,9 @@ def _keep(
     os.dup2(logs[1], 2)
     os.chdir("/")
     variables = job_variables(order["job"], order["key"], grant, environment)
-    _Keeper(child, order["receipt"], tty).keep(
+    if script:
+        variables |= script.variables(grant)
+    _Keeper(child, order["receipt"], tty, script).keep(
         gate, variables, order["job"], Reporter(path, order["job"], order["key"], link)
     )
 
@@ -222,8 +234,8 @@ def _begin(path: str, fields: Message, forkserver: int) -> tuple[connection.Link
 
 
 class _Keeper(KeeperBase):
-    def __init__(self, child: int, receipt: list[int], tty: Tty | None) -> None:
-        self._receipt, self._tty = receipt, tty
+    def __init__(self, child: int, receipt: list[int], tty: Tty | None, script: ScriptJob | None) -> None:
+        self._receipt, self._tty, self._script = receipt, tty, script
         self._terminated_at: float | None = None
         self._noted: tuple[bytes, bool] = (b"", False)
         super().__init__("submit", child, _signal.SIGTERM)
@@ -231,6 +243,10 @@ class _Keeper(KeeperBase):
     def _on_signal(self, number: int, frame: object) -> None:
         if number == _signal.SIGTERM and self._terminated_at is None:
             self._terminated_at = time.monotonic()
+
+    def _on_change(self, status: int) -> None:
+        if self._status == 0 and self._script and self._script.copy.has_failed():
+            self._status = 125
 
     def keep(self, gate: int, variables: dict[bytes, bytes], job: int, reporter: Reporter) -> None:
         self._open_gate(gate, variables, job, reporter)

@@ -69,6 +69,11 @@ def _request(order: Message) -> JobRequest:
     request = JobRequest(order["words"], dict(_environment(order["preamble"], folder)), values)
     if request.output and request.output.startswith("~/"):
         request.output = os.path.expanduser(request.output)
+    if request.error and request.error.startswith("~/"):
+        request.error = os.path.expanduser(request.error)
+    if request.script:
+        callers = filter(os.path.isdir, map(os.path.expanduser, order["submit_folders"]))
+        request.script_content = order["script"] | {"submit_folder": next(callers, folder or wanted[0])}
     return request
 
 

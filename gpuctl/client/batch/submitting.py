@@ -27,6 +27,7 @@ def import_everything() -> None:
     from gpuctl.client import when  # noqa: F401
     from gpuctl.client.batch import params, taskfile, tasklines  # noqa: F401
     from gpuctl.client.commands import placeholders  # noqa: F401
+    from gpuctl.client.scripts import packing, translation  # noqa: F401
 
 
 def tasks(request: JobRequest, on_note: OnNote) -> tuple[bytes | None, Spans | None]:
@@ -51,7 +52,7 @@ def tasks(request: JobRequest, on_note: OnNote) -> tuple[bytes | None, Spans | N
     if request.begin is not None and request.all_or_nothing:
         why = "--all-or-nothing starts every task now, or none"
         raise Refusal(f"cannot use --begin: {why}", "leave out one of them, or book the GPUs with `reserve`", "usage")
-    _refuse_lost_input(argv, request.tty)
+    _refuse_lost_input([b"script", *argv[1:]] if request.script else argv, request.tty)
     if request.file is not None:
         lines, spans = _read_file(request, request.file, on_note)
         for note in cautions.of_submitted(request, [[b"sh", b"-c", line] for line in _first_lines(lines)], True):
@@ -62,6 +63,12 @@ def tasks(request: JobRequest, on_note: OnNote) -> tuple[bytes | None, Spans | N
         raise Refusal("--array: cannot tell which tasks to run", "give a range too, as in 0-99%4", "usage")
     for note in cautions.of_submitted(request, [argv], is_sweep=bool(numbers)):
         on_note(note)
+    if request.script:
+        from gpuctl.client.scripts import packing
+
+        request.script_content["spans"] = numbers
+        for note in packing.warnings(request, is_sweep=bool(numbers)):
+            on_note(note)
     return None, numbers
 
 
@@ -114,12 +121,19 @@ def prepare(request: JobRequest, lines: bytes | None, spans: Spans | None, on_no
         environment = environment | {b"PWD": folder}
     sample = request.command if lines is None else [b"sh", b"-c", b"\n".join(_first_lines(lines))]
     environment = inheritance.for_submit(request, environment, sample, on_note)
+    if request.script:
+        from gpuctl.client.scripts import packing
+
+        environment = packing.exported(request, environment)
     check_now(request, folder, environment)
     if request.tty:
         _require_tmux(environment)
 
     work: Message
-    if lines is None:
+    if request.script:
+        fields, contact = request.fields(request.command)
+        work = {"command": request.command, "script": packing.for_keeper(request, folder)}
+    elif lines is None:
         fields, contact = request.fields(request.command)
         work = {"script_shell": programs.script_shell(environment)}
         argv = _unbuffered(request.command, environment)
@@ -147,7 +161,7 @@ def prepare(request: JobRequest, lines: bytes | None, spans: Spans | None, on_no
         "hold": request.hold,
         "error_log": request.error and os.path.join(folder, os.fsencode(request.error)),
         "overwrite": request.overwrite,
-        "fills_logs": _fills_logs(request),
+        "fills_logs": _fills_logs(request) or request.script,  # an older daemon must not take a script for a command
         "snapshot": code["snapshot"],
     }
     batch |= {name: value for name, value in newer.items() if value}  # an older daemon refuses even a default
@@ -183,10 +197,14 @@ def _snapshot(payload: Message, command: list[bytes], folder: bytes, on_note: On
     from gpuctl.client.snapshots import freezing
     from gpuctl.protocol import sweep_rules
 
+    work: Message
     if "lines" in payload:
         texts = tasklines.unpack(payload["lines"], 0, sweep_rules.MAX_TASKS)
         frozen = freezing.freeze(folder, [], payload["environment"], texts, on_note)
         work = {"lines": tasklines.pack(frozen["shell_texts"])}
+    elif "script" in payload:
+        frozen = freezing.freeze(folder, command[1:], payload["environment"], [payload["script"]["text"]], on_note)
+        work = {"script": payload["script"] | {"text": frozen["shell_texts"][0]}}
     else:
         frozen = freezing.freeze(folder, command, payload["environment"], None, on_note)
         work = {"command": frozen["command"]}
@@ -221,7 +239,7 @@ def _sweep(request: JobRequest, spans: Spans, cpus: int) -> Message:
 def warnings_of_files(request: JobRequest, fields: Message) -> list[Note]:
     """About the script and the log of a job on this machine. `fields` are those from `prepare`."""
     notes = []
-    if request.command:
+    if request.command and not request.script:
         notes += cautions.of_scripts(request.command, fields["cwd"])
         notes += cautions.of_first_line(request.command[0], fields["cwd"])
     if not request.output:
@@ -255,7 +273,11 @@ def check_now(request: JobRequest, folder: bytes, environment: dict[bytes, bytes
     if request.after or request.after_any:
         return  # an earlier job may make the folder or the program
     programs.require_folder(folder)
-    if argv and not templates.names_in(argv[0]):
+    if request.script:
+        from gpuctl.client.scripts import packing
+
+        packing.check(request, folder, environment)
+    elif argv and not templates.names_in(argv[0]):
         programs.locate(argv[0], environment, folder)
 
 

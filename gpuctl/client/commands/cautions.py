@@ -16,14 +16,17 @@ if TYPE_CHECKING:
 
 _LONG_DASHES = ("\N{EN DASH}".encode(), "\N{EM DASH}".encode())
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()
+_DIRECTIVES_WITHIN = 1 << 14  # bytes from the start of a script
 _MAY_BE_PLACEHOLDERS = (b"{", b"%", b"$GPUD_", b"SLURM_")
 
 
-def of_commands(request: JobRequest, argvs: list[list[bytes]]) -> list[Note]:
-    """For `run` and `submit` alike. They go by the words alone, so they hold for a job on another host too."""
+def of_commands(request: JobRequest, argvs: list[list[bytes]], folder: bytes = b"") -> list[Note]:
+    """For `run` and `submit` alike. They hold for a job on another host too."""
     commands = [inner for argv in argvs for inner in commandline.commands(argv)]
     least, most = request.gpu_range
     notes = escapes.warnings(commands) + launchers.shared_port_warnings(commands, most or least)
+    if not request.script:
+        notes += _of_directives(argvs, folder)
     pasted = [word for argv in argvs for word in argv if _is_pasted_option(word)]
     if pasted:
         text = f"{readable(pasted[0])!r} has a long dash or a no-break space, so it is not read as an option"
@@ -38,7 +41,7 @@ def _is_pasted_option(word: bytes) -> bool:
 
 
 def of_submitted(request: JobRequest, argvs: list[list[bytes]], is_sweep: bool) -> list[Note]:
-    notes = of_commands(request, argvs)
+    notes = of_commands(request, argvs, os.fsencode(request.chdir or ""))
     for argv in argvs:
         # Only a Python inside a shell's text needs the warning. Any other is given -u.
         in_shell_text = commandline.commands(argv)[len(commandline.chain(argv)) :]
@@ -68,13 +71,8 @@ def of_first_line(program: bytes, folder: bytes) -> list[Note]:
 
 def of_scripts(argv: list[bytes], folder: bytes = b"") -> list[Note]:
     """For a script with Windows line ends that is run by a shell, or behind a wrapper. It may work in part."""
-    for inner in commandline.commands(argv):
-        if commandline.program(inner) in commandline.POSIX_SHELLS:
-            options, operands = commandline.shell_options(inner)
-            script = operands[0] if operands and b"-c" not in options else b""
-        else:
-            script = inner[0] if b"/" in inner[0] else b""
-        if script and programs.has_windows_line_ends(os.path.join(folder, script)):
+    for script in _scripts(argv):
+        if programs.has_windows_line_ends(os.path.join(folder, script)):
             name = readable(script)
             return [
                 warning(f"{name} has Windows line ends (CR), which a shell misreads", programs.line_ends_hint(name))
@@ -82,10 +80,46 @@ def of_scripts(argv: list[bytes], folder: bytes = b"") -> list[Note]:
     return []
 
 
+def _scripts(argv: list[bytes]) -> list[bytes]:
+    """The files that the command runs by their paths, or gives to a shell."""
+    found = []
+    for inner in commandline.commands(argv):
+        if commandline.program(inner) in commandline.POSIX_SHELLS:
+            options, operands = commandline.shell_options(inner)
+            found += operands[:1] if b"-c" not in options else []
+        elif b"/" in inner[0]:
+            found.append(inner[0])
+    return found
+
+
+def _of_directives(argvs: list[list[bytes]], folder: bytes) -> list[Note]:
+    """For a batch script that is run as a plain command. With --on, the file here stands for the one there."""
+    for script in dict.fromkeys(each for argv in argvs for each in [*_scripts(argv), *argv[:1]]):
+        start = b"\n" + _start_of_text(os.path.join(folder, script))
+        for mark in ("#SBATCH", "#GPUD"):
+            if f"\n{mark} ".encode() in start or f"\n{mark}\t".encode() in start:
+                name = readable(script)
+                hint = f"to have them obeyed, use `gpuctl submit --script {name}`"
+                return [warning(f"{name} has {mark} lines, which are only comments without --script", hint)]
+    return []
+
+
+def _start_of_text(path: bytes) -> bytes:
+    """Empty for what is no text file."""
+    start = programs.head(path)
+    if not start or b"\0" in start:
+        return b""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(_DIRECTIVES_WITHIN)
+    except OSError:
+        return b""
+
+
 def of_input(request: JobRequest) -> list[Note]:
     """For input that was sent to `gpuctl submit`, and meant for its job. It is never read: a loop may need the rest."""
-    if not request.command:
-        return []  # the input may be the --file
+    if not request.command or (request.script and request.command[0] in commandline.STDIN_NAMES):
+        return []  # the input may be the --file, or the script
     if commandline.reads_program_from_stdin(request.command) and not request.tty:
         return []  # such a command is refused
     if not _is_given_input():

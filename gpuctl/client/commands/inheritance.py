@@ -7,7 +7,7 @@ import os
 from gpuctl.client import linux
 from gpuctl.client.commands import launchers
 from gpuctl.client.notes import warning
-from gpuctl.client.variables import thread_counts, without_job
+from gpuctl.client.variables import SLURM_SETTINGS, thread_counts, without_job
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -39,7 +39,6 @@ _OF_LOGIN = (
     b"XDG_SESSION_ XDG_SEAT XDG_VTNR WAYLAND_DISPLAY SESSION_MANAGER VSCODE_IPC_HOOK_CLI JPY_PARENT_PID "
     b"NOTIFY_SOCKET INVOCATION_ID JOURNAL_STREAM LISTEN_FDS LISTEN_PID LISTEN_FDNAMES WATCHDOG_PID WATCHDOG_USEC"
 )
-_SETTINGS = (b"SLURM_CONF", b"SLURM_CONF_SERVER", b"SLURM_JWT", b"SLURM_CLUSTERS", b"SLURM_TIME_FORMAT")
 
 # A variable that shows a launcher, and all that such a launcher sets. RANK alone shows none: it may be a LoRA's.
 _MARKS = {
@@ -107,7 +106,7 @@ def _without(environment: Environment, listed: bytes) -> Environment:
     return {
         name: value
         for name, value in environment.items()
-        if name in _SETTINGS or not (name in names or name.startswith(prefixes))
+        if name in SLURM_SETTINGS or not (name in names or name.startswith(prefixes))
     }
 
 

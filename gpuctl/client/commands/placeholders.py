@@ -29,7 +29,7 @@ def warnings(request: JobRequest, argvs: list[list[bytes]], is_sweep: bool) -> l
                 warning(text, f"read ${variable} in the job, or begin the command with `env NAME={{{found}}}`")
             )
     if params:
-        return notes + _of_params(params, request.command)
+        return notes + _of_params(params, request.command, request.script_content.get("text", b""))
     for argv in argvs:
         if problem := _in_command(argv, is_sweep, elsewhere=bool(request.on)):
             notes.append(warning(*problem))
@@ -51,9 +51,9 @@ def _in_output(option: str, output: str, of_tasks: list[str]) -> list[Note]:
     return []
 
 
-def _of_params(params: list[str], argv: list[bytes]) -> list[Note]:
+def _of_params(params: list[str], argv: list[bytes], script: bytes) -> list[Note]:
     """A misspelt name is the likely cause of either warning."""
-    text = b" ".join(argv)
+    text = b" ".join([*argv, script])
     present = [os.fsdecode(name) for word in argv for name in templates.names_in(word)]
     unused = [name for name in params if name not in present and templates.variable(name) not in text]
     unknown = [name for name in present if name not in (*params, "task") and re.fullmatch(r"[\w.-]+", name)]

@@ -19,7 +19,7 @@ _NOT_SENT = ("on", "dry_run", "wait", "json")
 
 
 def order(target: Target, verb: str, request: JobRequest) -> Message:
-    return {
+    fields: Message = {
         "verb": verb,
         "given": given(verb, request),
         "words": request.command,
@@ -27,6 +27,9 @@ def order(target: Target, verb: str, request: JobRequest) -> Message:
         "preamble": target.preamble,
         "zone": zone_rule(),
     }
+    if request.script:
+        fields |= {"script": request.script_content, "submit_folders": folders.candidates(target, None)}
+    return fields
 
 
 def zone_rule() -> bytes:
