@@ -149,7 +149,7 @@ EVERY_OPTION = """-n 2-8 --gpu-ids 0,GPU-ab --type a100,h100 --gpu-mem 0.3G --sh
     --ram 999.7T --res a --res b=2 --priority -4 --preemptible --time 0 --signal USR1@1.5m --grace 250ms --max-wait 2d
     --name= --notify start,fail --mail a@b,c --webhook http://h/x --chdir \udcff --env A=b=c --env D= --nodes 2
     --slurm-arg=-v -o x --after 1,2.3 --after-any 4 --array 9,0-7:2%3 --file - --retries 1 --no-restart --tty
-    --all-or-nothing --begin +2h --suspendable --idle 0"""
+    --all-or-nothing --begin +2h --suspendable --idle 0 -e y --overwrite --max-failures 3 --snapshot --hold"""
 
 
 def test_an_agent_reads_every_option_as_it_was_meant():
@@ -157,7 +157,14 @@ def test_an_agent_reads_every_option_as_it_was_meant():
         return values | {name: list(map(str, values[name])) for name in ("after", "after_any")}
 
     _, typed, _ = options.parse(["submit", *EVERY_OPTION.split()])
-    assert typed.keys() == {option.name for option in options.OPTIONS["submit"]} - {"on", "dry_run"}
+    assert typed.keys() == {option.name for option in options.OPTIONS["submit"]} - {
+        "on",
+        "dry_run",
+        "wait",
+        "json",
+        "param",
+        "params",
+    }
     meant = options.read_values("submit", typed)
     sent = orders.given("submit", JobRequest([], {}, meant))
     read = options.read_values("submit", {name: agent.decoded(text) for name, text in sent.items()})

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from typer.main import get_command
 
 from gpuctl.cli import app
+from gpuctl.cli.verbs import starting
 from gpuctl.client import options
 from gpuctl.protocol import smallpack
 from tests.support.harness import GPUCTL
@@ -50,7 +51,7 @@ def command_lines(draw):
 def read_by_typer(arguments):
     calls = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(app, "dispatch", lambda *call: calls.append(call))
+        patch.setattr(starting, "dispatch", lambda *call: calls.append(call))
         COMMAND.main(list(arguments), standalone_mode=False)
     ((verb, texts, words),) = calls
     return verb, {name: text for name, text in texts.items() if text not in (None, False, [], ())}, list(words)

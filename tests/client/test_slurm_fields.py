@@ -2,7 +2,8 @@
 
 import pytest
 
-from gpuctl.remote.slurm import gres, tables
+from gpuctl.protocol.wire import Refusal
+from gpuctl.remote.slurm import gres, script, tables
 
 
 @pytest.mark.parametrize(
@@ -52,3 +53,11 @@ def test_an_unknown_form_is_an_error(read, text):
 )
 def test_gpus_for_each_node(fields, gpus):
     assert gres.for_each_node(dict.fromkeys(gres.COLUMNS, "N/A") | fields) == gpus
+
+
+def test_a_logs_placeholders_become_slurms():
+    assert script.log_pattern("/50%/{name}-{id}-{x}", sweep=False) == "/50%%/%x-%j-{x}"
+    assert script.log_pattern("/{id}-{sweep}-{task}-${task}", sweep=True) == "/%A.%a-%A-%a-${task}"
+    for path in ("/{id}/log", "/{host}", "/{task:3}"):
+        with pytest.raises(Refusal, match="on Slurm"):
+            script.log_pattern(path, sweep=True)

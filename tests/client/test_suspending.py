@@ -124,10 +124,10 @@ def test_cancel_says_which_jobs_cannot_save(daemon, capfd):
     assert said(capfd) == ["jobs 1.0, 1.3 are suspended, so they have no chance to save their work"]
     far = SimpleNamespace(
         target="far",
-        listing=lambda mine: {"jobs": [suspended()]},
+        listing=lambda **_: {"jobs": [suspended()]},
         cancel_mine=lambda ids, **_: {"jobs": ids, "kept": True, "cannot_save": ["1"]},
     )
-    cancelling.mine(far, queued=False, name=None, dry_run=False, force=False)
+    cancelling.all_of(far, None, queued=False, name=None, dry_run=False, force=False)
     assert said(capfd) == ["cancelled 1 job on far", "job far:1 is suspended, so it has no chance to save its work"]
 
 

@@ -9,7 +9,8 @@ from gpud.core import events
 from gpud.core.gpus import unleased_metering, unleased_spans
 from gpud.core.state.model import GpuProcess, Now, Process, Reading
 from gpud.core.state.records import Tallied
-from gpud.server.verbs import requests, unleased
+from gpud.server.verbs import requests
+from gpud.server.verbs.reading import unleased
 from tests.support.story import Machine
 
 CAROL = GpuProcess(7, GIB, name="python", uid=1234, user="carol", lineage=(Process(7, 0),))

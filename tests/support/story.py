@@ -149,9 +149,11 @@ class Machine:
         waits = Waits(self.table, making.make(Copy(self.table), self.now), self.now)
         return {wait.job.id: wait for wait in waits.of(self.table.state.jobs)}
 
-    def submit(self, user="alice", after=(), begin=None, tasks=None, at_a_time=None, max_wait=None, **demand):
+    def submit(
+        self, user="alice", after=(), begin=None, tasks=None, at_a_time=None, max_wait=None, max_failures=None, **demand
+    ):
         id = self.table.state.next_job
-        sweep = Sweep((Span(0, tasks - 1),), at_a_time) if tasks else None
+        sweep = Sweep((Span(0, tasks - 1),), at_a_time, max_failures=max_failures) if tasks else None
         begins = None if begin is None else self.now.wall + parse_time(begin)
         batch = Batch(b"/log", after=tuple(job.id for job in after), sweep=sweep, begin=begins, max_wait=max_wait)
         spec = Spec(f"key-{id}", "submit", uid_of(user), user, Demand(**demand), None, batch=batch)

@@ -9,7 +9,6 @@ import _signal
 import os
 import select
 import time
-import zlib
 
 from gpuctl.client import programs
 from gpuctl.protocol.wire import Refusal
@@ -37,7 +36,7 @@ def read(folder: bytes, environment: dict[bytes, bytes]) -> Message | None:
             changed.append(entry.split(b" ", _FIELDS_BEFORE_PATH[entry[:1]])[-1])
     if not commit.isalnum():
         return None  # nothing has been committed yet
-    edits = zlib.crc32(b"".join(_stamp(os.path.join(root, path)) for path in changed))
+    edits = sum(_stamp(os.path.join(root, path)) for path in changed) % (1 << 62)
     return {"commit": commit.decode(), "dirty": bool(changed), "edits": edits}
 
 
@@ -59,12 +58,12 @@ def _root(folder: bytes) -> bytes | None:
     return folder
 
 
-def _stamp(path: bytes) -> bytes:
+def _stamp(path: bytes) -> int:
     try:
         info = os.lstat(path)
     except OSError:
-        return path
-    return b"%s %d %d" % (path, info.st_size, info.st_mtime_ns)
+        return len(path)  # it has been deleted
+    return info.st_size + info.st_mtime_ns
 
 
 def _status(root: bytes, environment: dict[bytes, bytes]) -> bytes | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from gpuctl.client.commands import inheritance
 from gpuctl.client.job_request import JobRef, JobRequest
 from gpuctl.client.variables import thread_counts
+from gpuctl.protocol import templates
 from gpuctl.protocol.units import MIB, commas
 from gpuctl.protocol.wire import Refusal
 from gpuctl.remote.slurm.shell import join, quote
@@ -186,10 +187,16 @@ def log_pattern(path: str, sweep: bool) -> str:
     if "\\" in path or not path.isprintable():
         why = ": Slurm cannot take a backslash or a newline in it"
         raise cannot(f"the log {path!r}", "name another with -o", why)
-    if sweep and "{task}" in os.path.dirname(path):
-        raise cannot("-o with {task} in a folder's name", "put it in the file's name", ": it makes no folders")
-    escaped = path.replace("%", "%%")
-    return _around_task(escaped, "%a", str) if sweep else escaped
+    patterns = {b"id": b"%j", b"job": b"%j", b"sweep": b"%j", b"name": b"%x"}
+    if sweep:
+        patterns |= {b"id": b"%A.%a", b"sweep": b"%A", b"task": b"%a"}
+    for name in templates.names_in(os.fsencode(path)):
+        what = f"-o with {{{os.fsdecode(name)}}}"
+        if name not in patterns and name.partition(b":")[0] in (*patterns, *templates.OF_LOGS):
+            raise cannot(what, "use {id}, {task} or {name}")
+        if name in patterns and name in templates.names_in(os.fsencode(os.path.dirname(path))):
+            raise cannot(f"{what} in a folder's name", "put it in the file's name", ": it makes no folders")
+    return os.fsdecode(templates.fill(os.fsencode(path.replace("%", "%%")), patterns))
 
 
 def _around_task(text: str, task: str, write: Callable[[str], str]) -> str:

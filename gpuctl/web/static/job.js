@@ -67,6 +67,7 @@ export function jobPage(main, signal, shell, ref) {
     update(bottom,
       h("section", null, heading("Details"), h("dl", null, facts.map(([label, text]) => [h("dt", null, label), h("dd", null, text)]))),
       h("section", null, heading("Events"),
+        job.events.length > 200 && h("p.dim", null, "These are the last 200. `gpuctl events` has all."),
         h("dl", null, job.events.slice(-200).map((event) => [h("dt", null, moment(event.time, true)), h("dd", null, event.text)]))));
     if (job.stints.length) {
       trends = await get("trends", { since: Math.floor(job.stints[0].begun), until: job.ended && Math.ceil(job.ended) });

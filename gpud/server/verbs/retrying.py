@@ -10,8 +10,9 @@ from gpud.core.jobs import retries
 from gpud.core.state.model import Job, Spec
 from gpud.host.process import procfs
 from gpud.host.threads import in_thread
-from gpud.server.verbs import batch, dependencies, intake, queries, requests
+from gpud.server.verbs import batch, dependencies, intake, requests
 from gpud.server.verbs.context import Call
+from gpud.server.verbs.reading import pages
 from gpud.server.workers.launcher import stored_order
 
 
@@ -61,17 +62,17 @@ async def failures(call: Call, request: requests.Failures) -> replies.Failures:
         numbers = await in_thread(partial(_tasks_that_were_jobs, found.left))
         start = bisect_right(numbers, request.after)
         runs, after = [], request.after
-        async for task in call.parts.pacer.each(numbers[start : start + queries.page_length(request.limit)]):
+        async for task in call.parts.pacer.each(numbers[start : start + pages.page_length(request.limit)]):
             holder = found.left[task]
             if run := ledger.find_task(holder, task) if holder.sweep else holder:
                 runs.append(run)
             after = task
-        page = queries.within_size(runs)
+        page = pages.within_size(runs)
         if len(page) < len(runs):
             after = page[-1].task or 0
         return {
             "now": procfs.now().wall,
-            "jobs": await queries.job_views(call, page),
+            "jobs": await pages.job_views(call, page),
             "after": after,
             "more": bool(numbers) and after < numbers[-1],
             "left": len(found.left),

@@ -19,14 +19,12 @@ from gpud.server.verbs import (
     cancel_and_update,
     joining,
     leasing,
-    limits,
-    queries,
     requests,
     retrying,
     suspending,
-    unleased,
 )
 from gpud.server.verbs.context import Call, Parts
+from gpud.server.verbs.reading import limits, past, queries, unleased
 
 
 class Access(Enum):
@@ -45,11 +43,11 @@ class Verb:
 VERBS = {
     "ls": Verb(Access.READ, requests.Ls, queries.ls),
     "show": Verb(Access.READ, requests.Show, queries.show),
-    "events": Verb(Access.READ, requests.Events, queries.events),
-    "history": Verb(Access.READ, requests.History, queries.history),
-    "tasks": Verb(Access.READ, requests.Tasks, queries.tasks),
+    "events": Verb(Access.READ, requests.Events, past.events),
+    "history": Verb(Access.READ, requests.History, past.history),
+    "tasks": Verb(Access.READ, requests.Tasks, past.tasks),
     "failures": Verb(Access.READ, requests.Failures, retrying.failures),
-    "newest": Verb(Access.READ, requests.Newest, queries.newest),
+    "newest": Verb(Access.READ, requests.Newest, past.newest),
     "trends": Verb(Access.READ, requests.Trends, queries.trends),
     "unleased": Verb(Access.READ, requests.Unleased, unleased.page),
     "stats": Verb(Access.READ, requests.Stats, queries.stats),

@@ -76,7 +76,10 @@ class Notifier:
         (view,) = views.jobs(self._ledger.table, [job], job.spec.uid)
         view.pop("mentions", None)  # a webhook gets the job as it is in JSON
         has_run = bool(logged.stints)  # a sweep never has, and an attempt that has only just started does not count
-        log = views.log_path(logged) if has_run and notification.occasion != "start" else None
+        log = None
+        if has_run and notification.occasion != "start":
+            errors = None if logged.state == "done" else views.error_log_path(logged)
+            log = errors or views.log_path(logged)
         title = f"gpu-courier job {job.id}"
         return {**codec.dump(notification), "title": title, "job": view, "log": log, "now": procfs.now().wall}
 
