@@ -15,6 +15,7 @@ from gpuctl.protocol.wire import Refusal
 
 _RANGE = re.compile(r"([0-9]{1,18})-([0-9]{1,18})(?::([0-9]{1,18}))?")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
+_INVISIBLE = re.compile(r"[\xa0\u200b\ufeff\x1b]")  # pasting brings them: odd spaces, and colour codes
 _DELIMITERS = ",;\t"
 _DECIMAL_COMMA = re.compile(r"-?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?")
 
@@ -25,6 +26,10 @@ def axes_of(request: JobRequest, on_note: OnNote) -> list[Axis]:
     axes += [from_values(name, values) for name, values in request.param_values.items()]
     axes += map(from_option, request.param)
     grids.check(axes)
+    for axis in axes:
+        if pasted := next(filter(_INVISIBLE.search, axis.cells.decode(errors="replace").split("\0")), None):
+            text = f"the value {pasted[:100]!r} has an invisible character, which is passed on"
+            on_note(warning(text, "type it again, unless that is meant"))
     return axes
 
 
@@ -182,7 +187,8 @@ def _check_row(name: str, line: int, row: list[str], names: list[str], delimiter
         raise _bad_file(name, line, "it looks like a comment, and CSV has none", "remove it")
     if len(row) < len(names) or any(row[len(names) :]):
         why = f"the first row has {len(names)} cells, and this has {len(row)}"
-        raise _bad_file(name, line, why, f"give each a value, and put quotes around one that holds {delimiter!r}")
+        hint = f"put quotes around a value that holds {delimiter!r}, and remove any title above the row of names"
+        raise _bad_file(name, line, why, hint if len(row) > len(names) else "give each parameter a value")
     if delimiter == ";" and (number := next(filter(_DECIMAL_COMMA.fullmatch, row), None)):
         why = f"{number} may be a number with a decimal comma, or a list"
         raise _bad_file(name, line, why, f"write {number.replace(',', '.')}; for a list, part the cells by commas")

@@ -77,9 +77,10 @@ def test_logs_may_be_named_by_id_and_name_and_be_apart(gpud):
 
 
 def test_a_misspelt_parameter_gets_a_warning(gpud):
-    said = gpud.start(1).ctl("submit", "--hold", "--param", "lr=1,2", "echo", "{rl}").stderr
+    said = gpud.start(1).ctl("submit", "--hold", "--param", "lr=1,2\xa03", "echo", "{rl}").stderr
     assert "{rl} in the command is not replaced" in said
     assert "the command has no {lr}" in said
+    assert "'2\\xa03' has an invisible character" in said
 
 
 def test_the_api_takes_values_as_they_are(gpud, monkeypatch):
