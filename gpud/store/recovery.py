@@ -41,9 +41,15 @@ def decode(file: Path, frame: frames.Frame) -> list[Record]:
 
 def state_of(folder: Folder, snapshot: Snapshot) -> State:
     try:
-        return State(snapshot)
+        state = State(snapshot)
     except NONSENSE as error:
         raise folder.damaged(folder.snapshot, f"it makes no sense ({error!r})") from None
+    for job in snapshot.jobs:
+        for gpu in job.gpus:
+            holders = [*state.holders(gpu.uuid), *state.sharers.get(gpu.uuid, ())]
+            if any(other is not job and not (job.spec.demand.share and other.spec.demand.share) for other in holders):
+                raise folder.damaged(folder.snapshot, f"job {job.id} has GPU {gpu.index}, and so has another")
+    return state
 
 
 def pack_snapshot(seq: int, snapshot: Snapshot, more_jobs: Iterable[Job] = ()) -> bytes:

@@ -97,8 +97,18 @@ def test_a_snapshot_with_a_spoilt_suspension(data):
     jobs = [job for _, body in payloads if isinstance(body, list) for job in body if job.get("suspension")]
     job, part = (
         data.draw(st.sampled_from(jobs)),
-        data.draw(st.sampled_from(["suspension", "suspensions", "stints", "state"])),
+        data.draw(st.sampled_from(["suspension", "suspensions", "lease", "stints", "state"])),
     )
     job[part] = data.draw(spoilt(job.get(part, [])))
     with folder_of(file_of([[last, []]]), file_of(payloads)) as folder:
         read_and_repair(folder)
+
+
+def test_a_snapshot_with_two_jobs_on_one_gpu_is_refused():
+    last = len(history()[0])
+    payloads = snapshot_frames(last)
+    jobs = next(body for _, body in payloads if isinstance(body, list))
+    holder = next(job for job in jobs if job.get("lease", {}).get("holds"))
+    jobs.append(holder | {"id": 999, "spec": holder["spec"] | {"key": "twin"}})
+    with folder_of(file_of([[last, []]]), file_of(payloads)) as folder:
+        assert read_and_repair(folder) is None
