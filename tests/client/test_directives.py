@@ -1,6 +1,8 @@
 """From a script's directives to a request. tests/cluster/test_scripts.py holds the spellings to a real sbatch."""
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from gpuctl.client import options
 from gpuctl.client.scripts.translation import translate
@@ -112,6 +114,8 @@ def test_each_line_that_is_ignored_is_named(read):
         "--time=5": "after the first command, on line 14",
         'cd "$(dirname "$0")"': "a copy",
         "[ -e done ] || sbatch job.sh": "needs Slurm",
+        "python\N{NO-BREAK SPACE}train.py": "no-break space",
+        "python train.py \\ ": "not continued",
     }
     request = read(script(*ignored, "# SBATCH lines come first"))
     assert len(request.notes) == len(ignored)
@@ -174,3 +178,18 @@ def test_what_follows_the_file_is_the_scripts(read):
 def test_what_is_no_script_is_refused(read, data, words):
     with pytest.raises(Refusal, match=words):
         read(data)
+
+
+NAMES = "gres gpus tres-per-task nodes mem time array begin signal dependency output export nice mail-type"
+WORDS = "0 1 13 999999999 gpu cpu a100 now week afterok B USR1 G j"
+PIECES = [*WORDS.split(), *"-+:,=%@/._?\\'\" \N{SUPERSCRIPT TWO}"]
+
+
+@settings(max_examples=200, suppress_health_check=list(HealthCheck))
+@given(st.sampled_from(NAMES.split()), st.lists(st.sampled_from(PIECES), max_size=5).map("".join))
+def test_any_value_is_taken_or_refused_with_its_line(read, name, value):
+    try:
+        said = read(script(f"--{name}={value}")).notes
+    except Refusal as refusal:
+        said = [refusal.message]
+    assert all("line 2: " in text or "no GPU" in text for text in said)

@@ -131,13 +131,13 @@ def _check_command(name: str | None, number: int, text: bytes) -> None:
         raise _mistake(name, number, "it is too long for Linux", "put it in a script")
     if re.fullmatch(rb"[^#]*[^#\\&]&", text):
         raise _mistake(name, number, "it ends in &, so its task would end at once", "leave out the &")
-    if character := _stray_character(text.decode(errors="surrogateescape")):
+    if character := stray_character(text.decode(errors="surrogateescape")):
         what = f"U+{ord(character):04X} ({unicodedata.name(character, 'a control character').lower()})"
         hint = "type that part again, or put it in plain quotes if you mean it"
         raise _mistake(name, number, f"it has {what}, which a shell takes for part of a word", hint)
 
 
-def _stray_character(text: str) -> str | None:
+def stray_character(text: str) -> str | None:
     """A character outside quotes that is invisible, or only looks like a space, a quote or a dash."""
     if text.isascii() and text.isprintable():
         return None

@@ -9,6 +9,11 @@ STDIN_NAMES = (b"-", b"/dev/stdin", b"/dev/fd/0", b"/proc/self/fd/0")
 MAX_SHELL_TEXT = 4096  # of `sh -c TEXT`, only this much is read
 
 _CONDA_OPTIONS = b"-n --name -p --prefix --cwd"
+_SRUN_OPTIONS = (
+    b"-n --ntasks -N --nodes -c --cpus-per-task -G --gpus --gres --gpus-per-task --gpus-per-node --ntasks-per-node "
+    b"--mem --mem-per-cpu -o --output -e --error -i --input -t --time -J --job-name -p --partition -A --account "
+    b"-D --chdir -w --nodelist --export --mpi --cpu-bind --gpu-bind"
+)
 # Programs that run the rest of their arguments: the options that take a value, and the operands before the command.
 _WRAPPERS = {
     b"chrt": (b"", 1),
@@ -27,6 +32,7 @@ _WRAPPERS = {
     b"poetry run": (b"", 0),
     b"runuser": (b"-u --user -g --group -G -c --command -s --shell", 0),
     b"setsid": (b"", 0),
+    b"srun": (_SRUN_OPTIONS, 0),
     b"stdbuf": (b"-i -o -e", 0),
     b"sudo": (b"-u --user -g --group -C -D --chdir -h --host -p --prompt -R -r -t -T -U", 0),
     b"taskset": (b"", 1),

@@ -5,7 +5,7 @@ import re
 
 from gpuctl.client import programs
 from gpuctl.client.commands import commandline
-from gpuctl.client.scripts.scriptfile import ScriptFile
+from gpuctl.client.scripts.scriptfile import ScriptFile, remark_on_typing
 
 _COMMAND = r"(?:^|[;&|(`{]|\b(?:then|do|else|exec|time)\s)\s*"
 _MODULE = re.compile(rf"{_COMMAND}(?:module|ml)(?:\s+[\w-]|$)")
@@ -26,6 +26,12 @@ def has_modules(environment: dict[bytes, bytes]) -> bool:
 
 
 def remark_on_commands(script: ScriptFile, tasks: int, lacks_modules: bool) -> None:
+    for line, _ in _matches(script, _OWN_FOLDER)[:1]:
+        text = "the job runs a copy of the script, as on Slurm, so the script's own path leads to no other file"
+        script.remark(line, text, "use $SLURM_SUBMIT_DIR, or the folder in which the job starts")
+    if not is_for_a_shell(script.text):
+        return
+    remark_on_typing(script)
     if lacks_modules:
         for line, found in _matches(script, _MODULE):
             why = "this machine has no modules, so the job uses the programs on your PATH"
@@ -33,9 +39,6 @@ def remark_on_commands(script: ScriptFile, tasks: int, lacks_modules: bool) -> N
     for line, found in _matches(script, _NEEDS_SLURM):
         text = f"`{found[1]}` needs Slurm, so the job fails if it gets there"
         script.remark(line, text, "use `gpuctl submit --script`, `gpuctl cancel` or --retries in its place")
-    for line, _ in _matches(script, _OWN_FOLDER)[:1]:
-        text = "the job runs a copy of the script, as on Slurm, so the script's own path leads to no other file"
-        script.remark(line, text, "use $SLURM_SUBMIT_DIR, or the folder in which the job starts")
     if tasks > 1:
         for line, _ in _matches(script, _SRUN)[:1]:
             script.remark(line, f"srun starts up to {tasks} tasks here, but no MPI; start an MPI program with mpirun")

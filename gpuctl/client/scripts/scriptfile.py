@@ -22,8 +22,6 @@ _WORDS = {
     SBATCH: re.compile(rf"""(?:{_QUOTED}|[^ \t"'\\#])+"""),
     GPUD: re.compile(rf"""(?!#)(?:{_QUOTED}|[^ \t"'\\])+"""),
 }
-_INVISIBLE = ("Cc", "Cf", "Zs", "Zl", "Zp")
-_TYPOGRAPHY = re.compile(r"[\u2018-\u201f]|(?<![^ \t-])[\u2010-\u2015\u2212]")
 
 
 @dataclass(frozen=True)
@@ -110,7 +108,9 @@ def _split(script: ScriptFile, number: int, mark: str, rest: str) -> list[str]:
         word = _WORDS[mark].match(rest)
         if word is None:
             raise script.mistake(number, "a quote is not closed", "close it, or put a # before a comment")
-        _refuse_stray_character(script, number, re.sub(_QUOTED, "x", word[0]))
+        if stray := _stray_character(word[0]):
+            hint = "type that part again, or put it in plain quotes if you mean it"
+            raise script.mistake(number, f"it has {stray}", hint)
         words.append(re.sub(_QUOTED, _unquoted, word[0]))
         rest = rest[word.end() :]
     return words
@@ -121,10 +121,20 @@ def _unquoted(found: re.Match[str]) -> str:
     return re.sub(r"\\(.)", r"\1", inside)
 
 
-def _refuse_stray_character(script: ScriptFile, number: int, bare_word: str) -> None:
-    """Web pages and word processors put these for spaces, quotes and dashes."""
-    strays = [character for character in bare_word if unicodedata.category(character) in _INVISIBLE]
-    strays += _TYPOGRAPHY.findall(bare_word)
-    if strays:
-        what = f"U+{ord(strays[0]):04X} ({unicodedata.name(strays[0], 'a control character').lower()})"
-        raise script.mistake(number, f"it has {what}", "type that part again, or put it in plain quotes if you mean it")
+def _stray_character(text: str) -> str | None:
+    """Web pages and word processors put such characters for spaces, quotes and dashes."""
+    character = taskfile.stray_character(text)
+    return character and f"U+{ord(character):04X} ({unicodedata.name(character, 'a control character').lower()})"
+
+
+def remark_on_typing(script: ScriptFile) -> None:
+    """For a shell's script. Nothing is refused, since such a line may be part of a here-document."""
+    lines = os.fsdecode(script.text).split("\n")
+    typed = [(number, lines[number - 1]) for number, _ in script.commands]
+    for number, line in typed:
+        if stray := _stray_character(line):
+            script.remark(number, f"it has {stray}, which a shell takes for part of a word", "type that part again")
+            break
+    for number, line in typed:
+        if re.search(r" \\[ \t]+$", line):
+            script.remark(number, "a space follows its backslash, so the line is not continued", "remove the space")

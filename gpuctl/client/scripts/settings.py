@@ -10,7 +10,7 @@ from gpuctl.client import options as option_table
 from gpuctl.client.job_request import mail_addresses
 from gpuctl.client.scripts import slurm_dates, slurm_values
 from gpuctl.client.scripts.sbatch_lines import SbatchLines
-from gpuctl.protocol.units import format_time, valid_text
+from gpuctl.protocol.units import MAX_TIME, format_time, readable
 from gpuctl.protocol.wire import Refusal
 
 _OCCASIONS = {"NONE": [], "BEGIN": ["start"], "END": ["end"], "FAIL": ["fail"], "ALL": ["start", "end"]}
@@ -25,7 +25,7 @@ def translate(lines: SbatchLines, options: dict[str, Any]) -> None:
         elif (value := lines.take(name, read)) is not None:
             options[option] = value
 
-    obey("name", "job-name", lambda text: valid_text(text) or None)
+    obey("name", "job-name", lambda text: readable(os.fsencode(text)) or None)
     obey("time", "time", slurm_values.time_limit)
     obey("chdir", "chdir", lambda text: text or None)
     obey("array", "array", slurm_values.array)
@@ -44,6 +44,8 @@ def translate(lines: SbatchLines, options: dict[str, Any]) -> None:
 def _future(text: str) -> float | None:
     now = time.time()
     moment = slurm_dates.begin(text, now)
+    if moment > now + MAX_TIME * 10:
+        raise Refusal("it is over a hundred years away", "check its unit", "usage")
     return moment if moment > now else None
 
 

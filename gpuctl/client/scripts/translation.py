@@ -12,7 +12,7 @@ from gpuctl.client.notes import Note, OnNote, warning
 from gpuctl.client.options import OPTIONS
 from gpuctl.client.scripts import body, gpud_lines, resources, scriptfile, settings
 from gpuctl.client.scripts.sbatch_lines import SbatchLines
-from gpuctl.protocol.units import readable, valid_text
+from gpuctl.protocol.units import readable
 from gpuctl.protocol.wire import Refusal
 
 # Options that say the same thing. If the command line has one of a group, the script's others do not count.
@@ -38,7 +38,7 @@ def translate(request: JobRequest, on_note: OnNote) -> JobRequest:
         hint = "leave out that line, or put --array before --script to pick among the combinations"
         raise lines.mistake("array", "it would run only some of the grid", hint)
     settings.translate(lines, options)
-    options.setdefault("name", valid_text(os.path.basename(script.name)))
+    options.setdefault("name", readable(os.fsencode(os.path.basename(script.name))))
     is_sweep = is_grid or "array" in options
     if script.sbatch:
         settings.logs(lines, options, is_sweep)

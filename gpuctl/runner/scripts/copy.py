@@ -126,7 +126,7 @@ def _needs_srun_on_path(text: bytes, environment: dict[bytes, bytes]) -> bool:
     lines = [line.strip() for line in text.split(b"\n") if b"srun" in line and not line.lstrip().startswith(b"#")]
     if is_for_bash(text):
         lines = [line for line in lines if not line.startswith(b"srun ")]
-    return bool(lines) or _is_on_path(b"srun", environment) or os.path.exists(b"/usr/bin/srun")
+    return bool(lines) or _is_on_path(b"srun", environment) or os.access(b"/usr/bin/srun", os.X_OK)
 
 
 def _is_on_path(name: bytes, environment: dict[bytes, bytes]) -> bool:

@@ -40,14 +40,21 @@ def run(files: str, arguments: list[str], environment: Environment) -> int:
         step = _plan(files, {option.name: option.value for option in given}, arguments[end:], environment)
     except Refusal as refusal:
         raise Refusal(f"cannot run `srun {' '.join(arguments)}`: {refusal.message}", refusal.hint) from None
-    # A task that looks for srun should not find one that the machine does not have.
-    folders = environment.get(b"PATH", b"").split(b":")
-    if not any(os.path.exists(folder + b"/srun") for folder in folders if not folder.startswith(os.fsencode(files))):
-        environment[b"PATH"] = b":".join(folder for folder in folders if folder != os.fsencode(f"{files}/srun"))
+    environment = _without_own_srun(os.fsencode(files), environment)
     _prepare_files(step, environment)
     if step.tasks == 1 and "label" not in step.options:
         _become_task(step, 0, environment, _open_streams(step, 0, environment))
     return _supervise(step, environment)
+
+
+def _without_own_srun(files: bytes, environment: Environment) -> Environment:
+    """A task that looks for srun should not find one, unless this one has to hide a real one."""
+    if b"PATH" not in environment:
+        return environment
+    folders = [folder for folder in environment[b"PATH"].split(b":") if folder != files + b"/srun"]
+    if any(os.access(folder + b"/srun", os.X_OK) for folder in folders):
+        return environment
+    return environment | {b"PATH": b":".join(folders)}
 
 
 def _plan(files: str, options: dict[str, str], words: list[str], environment: Environment) -> Step:

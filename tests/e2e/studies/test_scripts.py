@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.harness import GPUCTL, assert_refused, parent_of, pid_in, until
+from tests.support.harness import GPUCTL, assert_refused, need, parent_of, pid_in, until
 
 
 @pytest.fixture
@@ -115,6 +115,35 @@ def test_the_copy_of_a_killed_keeper_goes_when_the_next_script_starts(gpud, writ
     assert (abandoned.exists(), in_use.exists()) == (False, True)
     gpud.ok("cancel", ids[1])
     until(lambda: not in_use.exists(), "the copy to be removed")
+
+
+def test_bash_finds_srun_where_a_library_that_looks_for_a_cluster_does_not(gpud):
+    """submitit chooses Slurm if srun is on the PATH."""
+    if real := shutil.which("srun"):
+        need(gpud.run(["unshare", "--mount", "true"]).returncode == 0, "root, to hide the real srun")
+        gpud.prefix = ["unshare", "--mount", "sh", "-c", f'mount --bind /dev/null {real} && exec "$@"', "sh"]
+    # To bash, a file on the PATH that cannot be executed is an error, and not the lack of a command.
+    (gpud.folder / "look.py").write_text("import shutil; print(shutil.which('srun'))")
+    looks = f"{sys.executable} look.py"
+    (gpud.folder / "job.sh").write_text(f"#!/bin/bash\nPATH=${{PATH%%:*}}\n{looks}\nsrun {looks}\n")
+    (gpud.folder / "exec.sh").write_text(f"#!/bin/bash\nexec srun {looks}\n")
+    gpud.start(1)
+    assert output(gpud, gpud.submit("--script", "job.sh")) == "None\nNone\n"
+    assert output(gpud, gpud.submit("--script", "exec.sh")) == "None\n"
+
+
+def test_a_snapshot_freezes_what_a_script_runs(gpud, write):
+    (gpud.folder / "code").mkdir()
+    write("import helper\n", "code/train.py")
+    write("print('as submitted')\n", "code/helper.py")
+    write("echo as submitted\n", "code/step.sh")
+    write(f"#!/bin/bash\n#SBATCH -H -G1\nsrun {sys.executable} train.py\nsrun -n 1 sh step.sh\n", "code/job.sh")
+    places = {"cwd": gpud.folder / "code", "env": gpud.env | {"XDG_CACHE_HOME": str(gpud.folder / "cache")}}
+    id = gpud.submit("--snapshot", "--script", "job.sh", **places)
+    for name in ("train.py", "helper.py", "step.sh", "job.sh"):
+        write("half saved (\n", f"code/{name}")
+    gpud.ok("update", id, "--unhold")
+    assert output(gpud, id) == "as submitted\n" * 2
 
 
 def test_directives_in_a_plain_command_get_a_warning(gpud, write):
