@@ -78,7 +78,8 @@ def submit(request: JobRequest, on_note: OnNote) -> list[JobRef]:
 
 
 def import_everything() -> None:
-    """Load the code for targets now. A process that lives long must: an upgrade may replace the files."""
+    """Load the code for scripts and targets now. A process that lives long must: an upgrade may replace the files."""
+    import gpuctl.client.scripts.translation
     import gpuctl.remote.pool
     import gpuctl.remote.slurm.backend  # noqa: F401
 

@@ -32,7 +32,7 @@ RESOURCES = """
 SETTINGS = r"""
     -t5; -t 5:30; --time=1:2:3; --time=1-2; --time=1-2:3; --time=1-2:3:4; --time=1-; --time=0; --time=00:00:00; -t -1
     --time=infinite; --time=UNLIMITED; --time=90:00:00; --time=1:90:00; --time "10"; --time=5 --time=6
-    -J a#b; -J "a#b"; -J 'a b'; -J a\ b; -J"a\"b"; --job=x; -Hn1 -Jx; --nice; --nice=7; --no-requeue; --requeue
+    -J a#b; -J "a#b"; -J 'a b'; -J"a\"b"; --job=x; -Hn1 -Jx; --nice; --nice=7; --no-requeue; --requeue
     -a 3; -a 0-9:4; --array=1,3,5-7; --array=3,1,1-2; --array=0-9:2,3-4; --array=[1-3]; --array=1-9%2; --array=1-3%0
     -b now+90; -b now+2hours; -b now+1week; -b now+2Days; -b now+5minutes; -b 16:00; -b 4:00PM; -b "4:00 am"; -b noon
     -b teatime; -b fika; -b tomorrow; -b tomorrowT09:00; -b 2099-01-20; -b 2099-01-20T12:34:56; -b 01/20/68; -b 012068

@@ -25,9 +25,8 @@ _OF_THIS_PROCESS = ("/dev/std", "/dev/tty", "/dev/fd/", "/proc/self/")
 def import_everything() -> None:
     """Load what `submit` loads only on demand. A process that lives long must: an upgrade may replace the files."""
     from gpuctl.client import when  # noqa: F401
-    from gpuctl.client.batch import params, taskfile, tasklines  # noqa: F401
+    from gpuctl.client.batch import params, scriptpack, taskfile, tasklines  # noqa: F401
     from gpuctl.client.commands import placeholders  # noqa: F401
-    from gpuctl.client.scripts import packing, translation  # noqa: F401
 
 
 def tasks(request: JobRequest, on_note: OnNote) -> tuple[bytes | None, Spans | None]:
@@ -64,10 +63,10 @@ def tasks(request: JobRequest, on_note: OnNote) -> tuple[bytes | None, Spans | N
     for note in cautions.of_submitted(request, [argv], is_sweep=bool(numbers)):
         on_note(note)
     if request.script:
-        from gpuctl.client.scripts import packing
+        from gpuctl.client.batch import scriptpack
 
         request.script_content["spans"] = numbers
-        for note in packing.warnings(request, is_sweep=bool(numbers)):
+        for note in scriptpack.warnings(request, is_sweep=bool(numbers)):
             on_note(note)
     return None, numbers
 
@@ -122,9 +121,9 @@ def prepare(request: JobRequest, lines: bytes | None, spans: Spans | None, on_no
     sample = request.command if lines is None else [b"sh", b"-c", b"\n".join(_first_lines(lines))]
     environment = inheritance.for_submit(request, environment, sample, on_note)
     if request.script:
-        from gpuctl.client.scripts import packing
+        from gpuctl.client.batch import scriptpack
 
-        environment = packing.exported(request, environment)
+        environment = scriptpack.exported(request, environment)
     check_now(request, folder, environment)
     if request.tty:
         _require_tmux(environment)
@@ -132,7 +131,7 @@ def prepare(request: JobRequest, lines: bytes | None, spans: Spans | None, on_no
     work: Message
     if request.script:
         fields, contact = request.fields(request.command)
-        work = {"command": request.command, "script": packing.for_keeper(request, folder)}
+        work = {"command": request.command, "script": scriptpack.for_keeper(request, folder)}
     elif lines is None:
         fields, contact = request.fields(request.command)
         work = {"script_shell": programs.script_shell(environment)}
@@ -274,9 +273,9 @@ def check_now(request: JobRequest, folder: bytes, environment: dict[bytes, bytes
         return  # an earlier job may make the folder or the program
     programs.require_folder(folder)
     if request.script:
-        from gpuctl.client.scripts import packing
+        from gpuctl.client.batch import scriptpack
 
-        packing.check(request, folder, environment)
+        scriptpack.check(request, folder, environment)
     elif argv and not templates.names_in(argv[0]):
         programs.locate(argv[0], environment, folder)
 

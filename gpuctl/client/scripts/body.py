@@ -1,10 +1,8 @@
 """Tells of the commands in a script that do not work here as they do on a cluster."""
 
-import os
 import re
 
-from gpuctl.client import programs
-from gpuctl.client.commands import commandline
+from gpuctl.client.batch.scriptpack import is_for_a_shell
 from gpuctl.client.scripts.scriptfile import ScriptFile, remark_on_typing
 
 _COMMAND = r"(?:^|[;&|(`{]|\b(?:then|do|else|exec|time)\s)\s*"
@@ -13,11 +11,6 @@ _SRUN = re.compile(rf"{_COMMAND}srun\s")
 _NEEDS_SLURM = re.compile(rf"{_COMMAND}(sbatch|salloc|scancel|scontrol\s+(?:requeue|update|hold|release))\s")
 _OWN_FOLDER = re.compile(r"""(?:dirname|realpath|readlink)\b[^|;)]*\$\{?(?:0|BASH_SOURCE)|\$\{0%|\b__file__\b""")
 _READS_ARGUMENTS = re.compile(r"\$\{?[1-9@*#]|getopts|\bsource\b|^\. ", re.MULTILINE)
-
-
-def is_for_a_shell(text: bytes) -> bool:
-    words = b" ".join(programs.interpreter(text)).split() or [b"sh"]
-    return any(os.path.basename(word) in commandline.POSIX_SHELLS for word in words)
 
 
 def has_modules(environment: dict[bytes, bytes]) -> bool:

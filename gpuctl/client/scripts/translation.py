@@ -7,6 +7,7 @@ import os
 from dataclasses import asdict
 from typing import Any
 
+from gpuctl.client.batch.scriptpack import is_for_a_shell
 from gpuctl.client.job_request import JobRequest
 from gpuctl.client.notes import Note, OnNote, warning
 from gpuctl.client.options import OPTIONS
@@ -98,7 +99,7 @@ def _expand_homes(options: dict[str, Any]) -> None:
 
 
 def _of_arguments(script: scriptfile.ScriptFile, arguments: list[bytes]) -> list[Note]:
-    if not arguments or not body.is_for_a_shell(script.text) or body.reads_arguments(script):
+    if not arguments or not is_for_a_shell(script.text) or body.reads_arguments(script):
         return []
     text = f"{readable(arguments[0])} goes to {script.name}, which reads no arguments"
     return [warning(text, "put gpuctl's own options before the script's name")]

@@ -1,12 +1,11 @@
-"""The steps of `submit` that differ for a script, once its directives are options. See batch/submitting.py."""
+"""The steps of `submit` that differ for a script, once its directives are options."""
 
 import os
 
 from gpuctl.client import linux, programs
-from gpuctl.client.commands import cautions
+from gpuctl.client.commands import cautions, commandline
 from gpuctl.client.job_request import JobRequest
 from gpuctl.client.notes import Note, warning
-from gpuctl.client.scripts import body
 from gpuctl.protocol import templates
 from gpuctl.protocol.replies import Message
 from gpuctl.protocol.units import readable
@@ -18,16 +17,21 @@ _OF_A_LOGIN = (b"HOME", b"USER", b"LOGNAME", b"SHELL", b"LANG", b"TZ", b"BASH_EN
 _PREFIXES_OF_A_LOGIN = (b"GPUD_", b"XDG_", b"LC_", b"MODULE", b"LMOD_")
 
 
+def is_for_a_shell(text: bytes) -> bool:
+    words = b" ".join(programs.interpreter(text)).split() or [b"sh"]
+    return any(os.path.basename(word) in commandline.POSIX_SHELLS for word in words)
+
+
 def warnings(request: JobRequest, is_sweep: bool) -> list[Note]:
     """About the script's text, as a command would get them."""
     text = request.script_content["text"]
-    notes = cautions.of_commands(request, [[b"sh", b"-c", text]]) if body.is_for_a_shell(text) else []
+    notes = cautions.of_commands(request, [[b"sh", b"-c", text]]) if is_for_a_shell(text) else []
     variables = {name: templates.variable(name).decode() for axis in request.axes for name in axis["names"]}
     if is_sweep:
         variables.setdefault("task", "GPUD_TASK_ID")
     commands = b"\n".join(line for line in text.split(b"\n") if not line.lstrip().startswith(b"#"))
     unfilled = [name for name in map(os.fsdecode, templates.names_in(commands)) if name in variables]
-    if unfilled and body.is_for_a_shell(text):
+    if unfilled and is_for_a_shell(text):
         hint = f"write ${variables[unfilled[0]]} there, or give it as an argument after the script's name"
         notes.append(warning(f"{{{unfilled[0]}}} inside the script is not replaced", hint))
     return notes
