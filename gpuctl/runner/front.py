@@ -71,7 +71,12 @@ def run_asked(ask: asking.Ask, path: bytes, waiter: Waiter) -> NoReturn:
     else:
         environment = without_job(request.environment) | dict(request.env)
     link = ticket.link
-    child = _fork_keeper(ask.kind, path, request.command, environment, link)
+    argv = request.command
+    if ask.kind == "shell":
+        from gpuctl.runner import shell
+
+        argv, environment = shell.with_marked_prompt(argv, environment)
+    child = _fork_keeper(ask.kind, path, argv, environment, link)
     try:
         grant = ticket.wait(lambda: waiter.take(ticket, {"keeper": child.pid, "command": child.command}))
     except Refusal:
@@ -83,9 +88,14 @@ def run_asked(ask: asking.Ask, path: bytes, waiter: Waiter) -> NoReturn:
     _signal.pthread_sigmask(_signal.SIG_BLOCK, passed_on)
     variables = job_variables(ticket.job, ticket.key, grant, environment)
     same_link = ticket.link is link and link.is_idle()
+    if ask.kind == "shell":
+        shell.say_start(ticket.job, grant["gpus"], request.time)
     child.tell({"job": ticket.job, "key": ticket.key, "variables": variables, "same_link": same_link})
     ticket.link.close()
-    end_as(_await_status(child, passed_on))
+    status = _await_status(child, passed_on)
+    if ask.kind == "shell":
+        shell.say_end(ticket.job, grant["gpus"])
+    end_as(status)
 
 
 class KeeperHandle:
