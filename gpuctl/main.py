@@ -73,21 +73,60 @@ def _try_short_path(arguments: list[str]) -> None:
     dispatch(verb, given, words)
 
 
+def _try_verbs_of_programs(arguments: list[str]) -> None:
+    """Those that ssh, Jupyter and a shell's Tab run. Returns only if typer has to read these arguments."""
+    if arguments == ["agent"]:
+        from gpuctl.cli.remote import agent
+
+        agent.serve()
+    elif arguments[:2] == ["kernel", "start"]:
+        from gpuctl.cli.kernel import supervisor
+
+        supervisor.main(arguments[2:])
+    elif not arguments and "_GPUCTL_COMPLETE" in os.environ:
+        from gpuctl.cli import completion
+
+        completion.answer()
+
+
+def _run_typer(arguments: list[str]) -> NoReturn:
+    import typer
+
+    from gpuctl.cli import mistakes, scanning
+
+    mistakes.refuse(arguments)
+    try:
+        status = scanning.typer_command("").main(arguments, prog_name="gpuctl", standalone_mode=False)
+    except typer.TyperException as error:
+        error.show()  # type: ignore[attr-defined]
+        _also_as_json(arguments, Refusal(error.format_message(), mistakes.help_hint(arguments), "usage"))
+        status = error.exit_code
+    sys.exit(status or 0)
+
+
+def _also_as_json(arguments: list[str], refusal: Refusal) -> None:
+    if "--json" not in arguments:
+        return  # nothing more is loaded, since an upgrade may have replaced the files during a wait
+    from gpuctl import terminal
+    from gpuctl.cli import scanning
+
+    if scanning.asks_for_json(arguments):
+        terminal.emit_error(refusal)
+
+
 def main() -> None:
     arguments = sys.argv[1:]
     try:
         _try_short_path(arguments)
-        if arguments == ["agent"]:
-            from gpuctl.cli.remote import agent
-
-            agent.serve()
-        from gpuctl.cli import app, mistakes
-
-        mistakes.refuse(arguments)
-        app.app(arguments, prog_name="gpuctl")
+        _try_verbs_of_programs(arguments)
+        _run_typer(arguments)
     except Refusal as refusal:
         from gpuctl import terminal
 
         terminal.complain(refusal)
+        _also_as_json(arguments, refusal)
         is_wrapper = bool(arguments) and arguments[0] in _WRAPPERS
         sys.exit(_STATUS.get(refusal.code, 125 if is_wrapper else 1))
+    except Exception as error:
+        _also_as_json(arguments, Refusal(f"cannot go on: {error!r}", "this is a bug; stderr has more", "internal"))
+        raise

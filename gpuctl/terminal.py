@@ -42,12 +42,27 @@ def show_note(note: Note) -> None:
         write(f"hint: {_unmarked(note.hint)}\n")
 
 
-def complain(refusal: Refusal) -> None:
+def _in_plain_words(refusal: Refusal) -> Refusal:
     if refusal.code == "protocol":  # `run` and `request` use no backend, so this may be in an old daemon's own words
         from gpuctl.client.daemons import if_too_old_for_demand
 
         refusal = if_too_old_for_demand(refusal, target)
-    write(Refusal(_unmarked(refusal.message), _unmarked(refusal.hint)).explain("gpuctl") + "\n")
+    return Refusal(_unmarked(refusal.message), _unmarked(refusal.hint), refusal.code)
+
+
+def complain(refusal: Refusal) -> None:
+    write(_in_plain_words(refusal).explain("gpuctl") + "\n")
+
+
+def emit_error(refusal: Refusal) -> None:
+    """What `complain` says, as one line of JSON on stdout."""
+    import json
+
+    refusal = _in_plain_words(refusal)
+    try:
+        emit(json.dumps({"error": {"code": refusal.code, "message": refusal.message, "hint": refusal.hint}}) + "\n")
+    except Refusal:
+        pass  # stdout is what failed, and stderr has said so
 
 
 def emit(text: str | bytes) -> None:
@@ -88,12 +103,15 @@ class StatusLine:
         """Whether the line is redrawn in place. From the background that would spoil the shell's prompt."""
         return width(2) is not None and os.environ.get("TERM") != "dumb" and linux.is_foreground()
 
+    def is_news(self, text: str) -> bool:
+        return _without_guesses(text) != _without_guesses(self._text)
+
     def show(self, text: str, clock: str = "") -> None:
         if self.live:
             line = _unmarked(f"gpuctl: {clock} {text}" if clock else f"gpuctl: {text}")
             write(f"\r{shorten(line, (width(2) or 80) - 1)}\x1b[K")
             self._drawn = True
-        elif _without_guesses(text) != _without_guesses(self._text):
+        elif self.is_news(text):
             self._drawn = False
             say(text)
         self._text = text

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from gpuctl.cli.verbs import changing, jobs, machine, records, starting
+from gpuctl.cli.verbs import changing, helping, jobs, kernel, machine, records, starting
 from gpuctl.protocol.wire import RELEASE
 
 app = typer.Typer(
@@ -62,8 +62,10 @@ VERBS: dict[str, Callable[..., None]] = {
     "drain": machine.drain,
     "web": machine.web,
     "metrics": machine.metrics,
+    "help": helping.help_,
 }
 _TAKE_COMMAND = ("run", "submit", "exec")  # their options end at the command's first word
 
 for _name, _verb in VERBS.items():
     app.command(_name, context_settings={"allow_interspersed_args": _name not in _TAKE_COMMAND})(_verb)
+app.add_typer(kernel.app, name="kernel")

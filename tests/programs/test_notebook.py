@@ -1,59 +1,19 @@
-"""A real Jupyter kernel that is suspended while it is idle. front_end.py stands for the notebook."""
+"""A real Jupyter kernel with gpuctl's extension, which is suspended while it is idle."""
 
-import json
-import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.programs.support import ENV, need_programs
-from tests.support.driver import CUDA_JOB
-from tests.support.harness import finish, line_from, need_cgroups, until
+from tests.programs.notebook import FILL, Notebook, start_suspending_site
+from tests.support.harness import finish, until
 
 pytestmark = pytest.mark.programs
 
-HERE = Path(__file__).parent
-FILL = f"""
-import runpy
-memory = runpy.run_path({CUDA_JOB[-1]!r})["Memory"](4 << 20, managed=False)
-answer = 42
-"""
-
-
-class Notebook:
-    def __init__(self, gpud, *demand):
-        env = gpud.env | {"PYTHONPATH": str(HERE.parents[1]), "HOME": str(gpud.folder)}
-        argv = [ENV / "bin/python", HERE / "front_end.py", "gpuctl", "run", *demand, "--"]
-        self.process = gpud.popen(argv, env=env, stdin=subprocess.PIPE, stderr=None)
-
-    def send(self, code):
-        print(json.dumps(code), file=self.process.stdin, flush=True)
-
-    def interrupt(self):
-        self.send(None)
-
-    def next_output(self):
-        """The name of a stream and its text, or "end" and the cell's status."""
-        return json.loads(line_from(self.process.stdout))
-
-    def rest(self):
-        """What the cell has yet to write on stdout and stderr."""
-        streams = {"stdout": "", "stderr": ""}
-        while (output := self.next_output())[0] != "end":
-            streams[output[0]] += output[1]
-        assert output[1] == "ok", streams
-        return streams["stdout"], streams["stderr"]
-
 
 def test_an_idle_kernel_makes_way_and_its_next_cell_waits_for_its_gpu(gpud, make_driver):
-    need_programs()
-    need_cgroups()
-    driver = make_driver(1)
-    driver.make_nodes()
-    gpud.env |= driver.env
-    gpud.start(driver=driver, cgroups=True, poll="100ms")
-    assert "ok" in gpud.call("prove_suspend", driver="580.105.08", passed=[driver.uuid(0)], failed=[])
-    notebook = Notebook(gpud, "--suspendable", "--idle", "1s")
+    driver = start_suspending_site(gpud, make_driver)
+    with_gpuctl = {"PYTHONPATH": str(Path(__file__).parents[2])}
+    notebook = Notebook(gpud, "gpuctl", "run", "--suspendable", "--idle", "1s", "--", env=with_gpuctl)
     notebook.send(FILL)
     assert notebook.rest() == ("", "")
 
@@ -61,7 +21,7 @@ def test_an_idle_kernel_makes_way_and_its_next_cell_waits_for_its_gpu(gpud, make
     until(lambda: gpud.job(1)["suspended"], "the kernel to be suspended")
     notebook.send("print(answer)")
     assert "job 1 is suspended: " in notebook.next_output()[1]
-    notebook.interrupt()
+    notebook.order("interrupt")
     printed, said = notebook.rest()
     assert (printed, "without waiting" in said, "Traceback" in said) == ("42\n", True, False)
 
