@@ -84,7 +84,7 @@ def _try_verbs_of_programs(arguments: list[str]) -> None:
 
         supervisor.main(arguments[2:])
     elif not arguments and "_GPUCTL_COMPLETE" in os.environ:
-        from gpuctl.cli import completion
+        from gpuctl.cli.words import completion
 
         completion.answer()
 
@@ -92,7 +92,8 @@ def _try_verbs_of_programs(arguments: list[str]) -> None:
 def _run_typer(arguments: list[str]) -> NoReturn:
     import typer
 
-    from gpuctl.cli import mistakes, scanning
+    from gpuctl.cli import mistakes
+    from gpuctl.cli.words import scanning
 
     mistakes.refuse(arguments)
     try:
@@ -108,7 +109,7 @@ def _also_as_json(arguments: list[str], refusal: Refusal) -> None:
     if "--json" not in arguments:
         return  # nothing more is loaded, since an upgrade may have replaced the files during a wait
     from gpuctl import terminal
-    from gpuctl.cli import scanning
+    from gpuctl.cli.words import scanning
 
     if scanning.asks_for_json(arguments):
         terminal.emit_error(refusal)

@@ -3,7 +3,7 @@
 import difflib
 import shutil
 
-from gpuctl.cli import other_tools, scanning
+from gpuctl.cli.words import other_tools, scanning
 from gpuctl.client import when
 from gpuctl.protocol.wire import Refusal
 

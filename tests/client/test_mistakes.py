@@ -6,7 +6,8 @@ import shlex
 
 import pytest
 
-from gpuctl.cli import mistakes, other_tools, scanning
+from gpuctl.cli import mistakes
+from gpuctl.cli.words import other_tools, scanning
 from gpuctl.client import options
 from gpuctl.client.batch import logpath
 from gpuctl.protocol.wire import Refusal

@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from gpuctl import terminal
-from gpuctl.cli import scanning
+from gpuctl.cli.words import scanning
 from gpuctl.client.daemons import LocalBackend
 from gpuctl.protocol.units import printable, shorten
 from gpuctl.protocol.wire import Refusal

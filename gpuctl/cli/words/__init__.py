@@ -1,0 +1,1 @@
+"""Reading a command line that is unfinished or wrong: for Tab, for hints, and to see whether JSON is wanted."""
