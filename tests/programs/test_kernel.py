@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -25,6 +26,11 @@ def _in_the_environment(gpud):
     outer = ("CONDA_PREFIX", "JUPYTER_", "XDG_DATA_HOME", "PYTHONPATH")
     gpud.env = {name: value for name, value in gpud.env.items() if not name.startswith(outer)}
     gpud.env |= {"HOME": str(gpud.folder), "VIRTUAL_ENV": str(ENV)}
+    yield
+    # The harness would kill the relays too, before they had removed their folders.
+    for pid in running(gpud, b"front_end.py"):
+        os.kill(pid, signal.SIGKILL)
+    until(lambda: not running(gpud, b"relay.py"), "the relays to end")
 
 
 def install(gpud, *options):
@@ -37,22 +43,19 @@ def jupyter(gpud, *arguments):
     return result.stdout
 
 
-def await_nothing_left(gpud, *others):
-    """No job, and no process but the daemon's and these."""
+def running(gpud, *words):
+    """This test's processes that have one of the words in their command."""
+    found = []
+    for pid in gpud.processes():
+        with suppress(OSError):
+            if any(word in Path(f"/proc/{pid}/cmdline").read_bytes() for word in words):
+                found.append(pid)
+    return found
+
+
+def await_nothing_left(gpud):
     until(lambda: not gpud.listing()["jobs"], "every job to end")
-
-    def left():
-        names = [Path(f"/proc/{pid}/cmdline") for pid in gpud.processes() if pid not in others]
-        return [name for name in names if any(word in read(name) for word in (b"kernel", b"keeper"))]
-
-    until(lambda: not left(), "the kernel's processes to end")
-
-
-def read(path):
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""
+    until(lambda: not running(gpud, b"ipykernel_launcher", b"relay.py", b"gpu-keeper"), "the kernels' processes to end")
 
 
 def test_two_kernels_get_two_gpus_and_work_as_any_kernel_does(gpud):
@@ -86,7 +89,7 @@ def test_two_kernels_get_two_gpus_and_work_as_any_kernel_does(gpud):
     # A kernel that dies by itself is seen to die, so that the front end starts another.
     second.send("os.kill(os.getpid(), 9)")
     assert second.ask("await_exit") == 128 + 9
-    await_nothing_left(gpud, first.process.pid, second.process.pid)
+    await_nothing_left(gpud)
 
 
 def test_on_a_full_machine_the_notebook_says_why_it_waits(gpud):
@@ -137,7 +140,7 @@ def test_a_killed_front_end_or_kernel_leaves_no_job(gpud):
     waiting.process.kill()
     busy.process.kill()
     doomed.order("signal", signal.SIGKILL)
-    await_nothing_left(gpud, doomed.process.pid)
+    await_nothing_left(gpud)
     assert not any(folder.exists() for folder in folders)
     gpud.await_gpus("free", "free")
 
@@ -194,13 +197,23 @@ def test_an_idle_kernel_makes_way_and_asks_for_its_gpu_before_a_cell(gpud, make_
     assert notebook.run("print(memory.is_intact())")[0] == "True\n"
     assert driver.results("Restore") == [0, 0]
 
+    # Of cells that were sent together, each asks in its turn.
+    notebook.send("import os, time\nwhile not os.path.exists('go'): time.sleep(0.02)")
+    notebook.send("print('second')")
+    other = gpud.hold("--time", "10m")
+    (gpud.folder / "go").touch()
+    notebook.rest()
+    assert "job 1 is suspended: " in notebook.next_output()[1]
+    finish(other)
+    assert notebook.rest()[0] == "second\n"
+
     # A cell that is frozen midway says so, and the kernel can be shut down even then.
     notebook.send(SLEEP)
     notebook.next_output()
     gpud.ok("suspend", "--wait", 1)
     assert "job 1 is suspend" in notebook.next_output()[1]
     notebook.order("shutdown")
-    await_nothing_left(gpud, notebook.process.pid)
+    await_nothing_left(gpud)
 
 
 def test_only_a_kernel_with_one_whole_gpu_is_made_suspendable(gpud, make_driver):

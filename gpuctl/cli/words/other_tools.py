@@ -18,7 +18,7 @@ VERBS = _each(
         "add enqueue batch create apply tsp ts": "queue a command with `gpuctl submit -- CMD`",
         "srun launch": "run a command here with `gpuctl run -- CMD`, or inside a running job with `gpuctl exec ID CMD`",
         "start": "queue a command with `gpuctl submit -- CMD`, or let a held job go with `gpuctl update ID --unhold`",
-        "salloc qlogin qrsh alloc allocate interactive": "get a shell on a GPU with `gpuctl shell`",
+        "salloc qlogin qrsh alloc allocate interactive sh bash": "get a shell on a GPU with `gpuctl shell`",
         "scancel qdel bkill kill stop rm remove delete del abort terminate": "end a job with `gpuctl cancel ID`",
         "sacct qacct bhist": "list ended jobs with `gpuctl history`",
         "sreport usage": "add up each user's GPU-hours with `gpuctl report`",
