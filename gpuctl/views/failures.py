@@ -28,12 +28,12 @@ def as_json(diagnosis: Diagnosis) -> Message:
 
 def render(job: Job, diagnosis: Diagnosis, width: int) -> list[str]:
     if not job["tasks"]:
-        return _of_one_job(diagnosis)
+        return _of_one_job(job, diagnosis)
     lines = wrap(_summary(job, diagnosis), width, 0)
     for group in diagnosis.groups[:MAX_GROUPS]:
         lines += ["", f"{len(group.runs):>4}  {group.cause.title}", *wrap(_members(job, group), width, 6)]
         if alike := params_text(_shared_params(group)):
-            lines += wrap(f"all with {alike}", width, 6)
+            lines += wrap(f"all with {alike}" if len(group.runs) > 1 else f"with {alike}", width, 6)
         lines += wrap(group.advice, width, 6) if group.advice else []
         lines += ["      " + command_line(group.command)] if group.command else []
     remarks = []
@@ -44,13 +44,16 @@ def render(job: Job, diagnosis: Diagnosis, width: int) -> list[str]:
         remarks.append(f"these are the first {len(diagnosis.failures.runs)}; `retry --cause` looks at all")
     if diagnosis.shares_one_log and diagnosis.groups:
         remarks.append("the tasks share one log, so their errors cannot be told apart; put {task} in -o")
+    if any(group.command for group in diagnosis.groups):
+        remarks.append("add --with-dependants to queue again the jobs that were to follow it")
     for remark in remarks:
         lines += ["", *wrap(remark, width, 0)]
     return list(map(printable, lines))
 
 
-def _of_one_job(diagnosis: Diagnosis) -> list[str]:
-    lines = []
+def _of_one_job(job: Job, diagnosis: Diagnosis) -> list[str]:
+    lines = ["a retry of it has succeeded"] if diagnosis.failures.mended else []
+    lines += [f"job {id_beside(job, id)} is retrying it" for id in diagnosis.failures.under_way]
     for group in diagnosis.groups:
         if group.cause != causes.CANCELLED and group.command:
             lines.append(f"job {ref(group.runs[0])} failed: {group.cause.title}")

@@ -9,7 +9,7 @@ from typing import Any
 from gpuctl.client.history import Row
 from gpuctl.protocol.replies import Job
 from gpuctl.protocol.units import commas, count, format_size, format_time, printable
-from gpuctl.views.text import command_line, gpu_use, moment, public, ran, ref, table, title
+from gpuctl.views.text import command_line, gpu_use, moment, params_text, public, ran, ref, table, title
 
 _JOULES_PER_KWH = 3.6e6
 _NUMBER = re.compile(r"-[0-9]*\.?[0-9]+(?:e-?[0-9]+)?")  # a parameter's value, which is no formula
@@ -58,15 +58,18 @@ def _shown(value: float | None, show: Any) -> str:
 
 
 def history_table(jobs: list[Job], width: int) -> str:
-    rows = [["JOB", "USER", "STATE", "ENDED", "RAN", "GPUS", "USE", "COMMAND"]]
+    """A grid's tasks have their values in place of the command, which they share. Those are never cut."""
+    is_grid = bool(jobs) and all(job.get("params") and job["sweep"] == jobs[0]["sweep"] for job in jobs)
+    rows = [["JOB", "USER", "STATE", "ENDED", "RAN", "GPUS", "USE", "PARAMS" if is_grid else "COMMAND"]]
     for job in jobs:
         state = f"failed {job['exit_code']}" if job["state"] == "failed" and job["exit_code"] else job["state"]
         ended = job["ended"] or 0
         time = format_time(int(ran(job, ended))) if job["started"] else "-"
         what = f"[{count(job['tasks']['total'] or 0, 'task')}] {title(job)}" if job["tasks"] else title(job)
+        what = params_text(job.get("params") or {}) if is_grid else what[: 2 * width]
         when, gpus, use = moment(ended)[5:16], commas(_last_gpus(job)) or "-", gpu_use(job)
-        rows.append([ref(job), job["user"], state, when, time, gpus, _shown(use, "{:.0%}".format), what[: 2 * width]])
-    return "\n".join(table(rows, width, right=(4, 6))) + "\n"
+        rows.append([ref(job), job["user"], state, when, time, gpus, _shown(use, "{:.0%}".format), what])
+    return "\n".join(table(rows, None if is_grid else width, right=(4, 6))) + "\n"
 
 
 def history_csv(jobs: list[Job]) -> str:

@@ -79,7 +79,8 @@ def check(job: Job, has_after: bool, has_chosen_tasks: bool) -> None:
             hint += "; --cause retries tasks that have failed while the rest go on"
         raise Refusal(f"{what}: it has not ended", hint)
     if job.doomed and not has_after:
-        raise Refusal(f"{what} as it is: {job.doomed}", "name a new job to follow with --after ID, or give --alone")
+        hint = "retry that job --with-dependants, name a new one to follow with --after ID, or give --alone"
+        raise Refusal(f"{what} as it is: {job.doomed}", hint)
 
 
 def spec_for_retry(job: Job, tasks: Sequence[int], demand: Mapping[str, Any], limit: int | None) -> Spec:
