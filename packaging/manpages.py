@@ -23,12 +23,21 @@ def paragraphs(text):
         yield ".PP\n" + (f".nf\n{escape(paragraph[2:])}\n.fi" if kept else escape(paragraph))
 
 
+def verbs(group):
+    """Each command by its whole name, such as "kernel install"."""
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from ((f"{name} {inner_name}", inner) for inner_name, inner in verbs(command))
+        else:
+            yield name, command
+
+
 def commands(program, app):
     group = get_command(app)
     yield f".SH SYNOPSIS\n.B {program}\nCOMMAND [OPTION]...\n.SH DESCRIPTION"
     yield from paragraphs(group.help)
     yield ".SH COMMANDS"
-    for name, command in group.commands.items():
+    for name, command in verbs(group):
         options = [parameter for parameter in command.params if parameter.opts[0].startswith("-")]
         words = [parameter.metavar for parameter in command.params if parameter not in options]
         yield ".SS " + escape(" ".join([program, name, *["[OPTION]..."] * bool(options), *words]))

@@ -53,7 +53,7 @@ def test_bad_usage(gpud):
     assert_refused(gpud.ctl("show", "7"), 1, "cannot find job 7")
     assert_refused(gpud.ctl("release", "x"), 2)
     assert_refused(gpud.ctl("events", "--since", "whenever"), 2, "--since")
-    for arguments in (["run", "--gpu", "1", "true"], ["run", "-n"], ["lst"], ["ls", "extra"], ["show"]):
+    for arguments in (["run", "--gups", "1", "true"], ["run", "-n"], ["lst"], ["ls", "extra"], ["show"]):
         result = gpud.ctl(*arguments)
         assert (result.returncode, result.stdout) == (2, "")
         assert "Error: " in result.stderr

@@ -206,7 +206,7 @@ def test_waiting_is_one_live_line(gpud, bash):
 
 def test_shell_keeps_its_lease_for_background_processes(gpud, bash):
     bash.sendline("PS1='inner> ' gpuctl shell")
-    bash.expect_exact("\rinner> ")
+    bash.expect_exact("\ninner> ")
     bash.sendline("echo gpus=$GPUD_GPUS; sleep 600 > /dev/null 2>&1 & echo $! > pid")
     bash.expect_exact("gpus=0")
     pid = pid_in(gpud.folder / "pid")
