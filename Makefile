@@ -1,5 +1,6 @@
 BIN := .venv/bin
-LOCK := uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header pyproject.toml
+COMPILE := uv pip compile --quiet --universal --python-version 3.10 --generate-hashes --no-header
+LOCK := $(COMPILE) pyproject.toml
 
 .PHONY: try test soak test-oldest test-faults test-browser test-gpu test-system test-cluster test-programs test-vm deb lint bench bench-page screenshot setup lock clean
 
@@ -22,7 +23,7 @@ soak: setup ## A million events of simulated faults, and the fuzz tests at lengt
 
 # Between them, these use every dependency and start every kind of process that gpud has.
 OLDEST_TESTS := tests/client tests/core tests/releases tests/test_*.py tests/web/test_server.py \
-	$(wildcard $(patsubst %,tests/e2e/*/test_%.py,api bad_input check daemon metrics nvml nvml_states replay submit watch)) \
+	$(wildcard $(patsubst %,tests/e2e/*/test_%.py,api bad_input check daemon executor metrics nvml nvml_states replay submit watch)) \
 	$(addprefix --ignore ,$(RANDOM_STORIES)) \
 	--deselect tests/e2e/views/test_api.py::test_it_is_typed
 
@@ -43,7 +44,7 @@ test-system: setup ## The package under a real systemd and sshd, on Debian 12 an
 test-vm: setup ## The package on a real kernel, under QEMU: RAM, swap, processors and a power cut. It needs root
 	$(BIN)/pytest --timeout 900 -m vm $(ARGS)
 
-test-programs: setup ## PyTorch on the CPU, torchrun, accelerate, uv and conda, and gpud from a wheel. It installs them, and some need root
+test-programs: setup ## PyTorch on the CPU, torchrun, accelerate, uv, conda, submitit, Hydra, Optuna and Snakemake, and gpud from a wheel. It installs them, and some need root
 	@tools/programs
 	@# A file's tests run in turn: their daemons would give out the same ports.
 	$(BIN)/pytest -n 2 --dist loadfile --timeout 600 -m programs $(ARGS)
@@ -77,8 +78,9 @@ setup:
 lock: ## After a change of dependencies. It needs uv
 	$(LOCK) -o requirements.lock
 	$(LOCK) --group dev --constraint requirements.lock -o requirements-dev.lock
+	$(COMPILE) --group wheel -o packaging/requirements-wheel.lock
 	mkdir -p build
-	uv pip compile --quiet --python-version 3.10 --resolution lowest-direct pyproject.toml >build/lowest.txt
+	uv pip compile --quiet --python-version 3.10 --resolution lowest-direct --extra executor pyproject.toml >build/lowest.txt
 	$(LOCK) --group test --constraint build/lowest.txt -o requirements-oldest.lock --no-annotate
 
 clean:

@@ -3,8 +3,11 @@
 __all__ = [
     "CudaInitialised",
     "Error",
+    "Executor",
     "GpuInfo",
     "Job",
+    "JobFailed",
+    "JobFuture",
     "JobInfo",
     "Lease",
     "Refused",
@@ -21,7 +24,9 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gpuctl.api import Job, Lease, lease, status, submit
-    from gpuctl.errors import CudaInitialised, Error, Refused, Unavailable, UsageError, WaitTimeout
+    from gpuctl.errors import CudaInitialised, Error, JobFailed, Refused, Unavailable, UsageError, WaitTimeout
+    from gpuctl.executor.future import JobFuture
+    from gpuctl.executor.interface import Executor
     from gpuctl.notebooks import resume
     from gpuctl.results import GpuInfo, JobInfo, Status
 
@@ -38,6 +43,10 @@ else:
             from gpuctl import notebooks
 
             return getattr(notebooks, name)
+        if name in ("Executor", "JobFuture"):
+            from gpuctl.executor import interface
+
+            return getattr(interface, name)
         if name not in __all__:
             raise AttributeError(f"module 'gpuctl' has no attribute {name!r}")
         from gpuctl import api, errors, results

@@ -34,6 +34,10 @@ class WaitTimeout(Error):
     """`max_wait` or `timeout` ran out."""
 
 
+class JobFailed(Error):
+    """An Executor's job gave no result: it died, timed out or was cancelled."""
+
+
 class CudaInitialised(Error):
     """This process has chosen its GPUs already."""
 

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 def test_the_oldest_lock_has_each_dependency_at_its_lower_bound():
     locked = dict(re.findall(r"^([\w-]+)==(\S+)", (ROOT / "requirements-oldest.lock").read_text(), re.M))
-    for requirement in map(Requirement, read_toml(ROOT / "pyproject.toml").values["project"]["dependencies"]):
+    project = read_toml(ROOT / "pyproject.toml").values["project"]
+    for requirement in map(Requirement, project["dependencies"] + project["optional-dependencies"]["executor"]):
         (bound,) = (each.version for each in requirement.specifier if each.operator == ">=")
         assert Version(locked[requirement.name]) == Version(bound), requirement

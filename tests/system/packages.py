@@ -18,7 +18,18 @@ from tests.system import image
 
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / "build/packages"
-SOURCES = ("README.md", "debian", "docs", "gpuctl", "gpud", "packaging", "requirements.lock", "tools")
+SOURCES = (
+    "LICENSE",
+    "README.md",
+    "debian",
+    "docs",
+    "gpuctl",
+    "gpud",
+    "packaging",
+    "pyproject.toml",
+    "requirements.lock",
+    "tools",
+)
 BUILD_PACKAGES = "build-essential,debhelper,python3-pip"
 # Runs tools/deb of WORK/source in a throwaway copy of IMAGE. pip reaches its index as it does outside.
 BUILD_IN_IMAGE = """

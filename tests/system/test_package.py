@@ -51,6 +51,22 @@ def test_units_manuals_and_completion(box):
     assert box.ok(complete, "alice") == "run\n"
 
 
+def test_the_shipped_wheel_installs_in_a_users_environment_as_the_manual_says(box):
+    manual = box.path("/usr/share/doc/gpud/docs/python.md").read_text()
+    install = next(line for line in manual.splitlines() if line.startswith("pip install /usr/share/gpud/"))
+    # The box has no package index, so the package's own copies stand in for the wheel's dependencies.
+    box.ok("cp -r /usr/lib/gpud lib && rm -r lib/gpud lib/gpuctl && python3 -m venv env", "alice")
+    activate = ". env/bin/activate; export PYTHONPATH=$PWD/lib PIP_NO_INDEX=1"
+    assert "No module named 'gpuctl'" in box.run(f"{activate}; python -c 'import gpuctl'", "alice").stderr
+    box.ok(f"{activate}; {install}", "alice")
+    script = 'import gpuctl; print(gpuctl.submit(["true"]).wait().state, flush=True); gpuctl.Executor()'
+    result = box.run(f"{activate}; python -c '{script}'", "alice")
+    assert result.stdout == "done\n"
+    wheel = box.ok("ls /usr/share/gpud/*.whl").strip()
+    assert f"pip install '{wheel}[executor]'" in result.stderr
+    assert box.ok("ls env/lib/*/site-packages/hydra_plugins/*.py", "alice").endswith("/gpud_launcher.py\n")
+
+
 def test_the_callers_python_does_not_matter(box):
     poison = "echo 'raise SystemExit(9)' | tee msgpack.py select.py >/dev/null; export PYTHONPATH=$PWD PYTHONHOME=/no"
     assert box.ok(f"{poison}; gpuctl run printenv PYTHONHOME", "alice") == "/no\n"

@@ -1,0 +1,1 @@
+"""`gpuctl.Executor`: Python calls as jobs. interface.py has the public classes."""

@@ -1,0 +1,1 @@
+"""What lets other tools run their trials as jobs. docs/launchers.md describes each."""
