@@ -1,7 +1,8 @@
 """The private folder through which an Executor and its jobs pass calls and outcomes.
 
-A call's file has two pickles: facts about the caller, and then the function with its arguments. An outcome's has two as
-well: a traceback's text or None, and then the exception or the value. The first of each can always be read.
+A call's file has three pickles: facts about the caller, the source of any notebook cells, and the function with its
+arguments. An outcome's has two: a traceback's text or None, and then the exception or the value. Only the last of each
+can fail to load.
 """
 
 import itertools
@@ -41,14 +42,13 @@ def require_cloudpickle(what: str, extra: str) -> None:
 
 
 def pickled(name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    import cloudpickle
+    from gpuctl.executor import pickling  # only now, because it needs cloudpickle
 
     try:
-        data: bytes = cloudpickle.dumps((function, args, kwargs))
+        return pickling.with_sources((function, args, kwargs))
     except Exception as error:
         hint = "the function, its arguments and the globals that it uses are pickled; make such things inside it"
         raise UsageError(f"cannot send {name} to a job: {error}", hint) from error
-    return data
 
 
 class Folder:

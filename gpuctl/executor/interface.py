@@ -64,6 +64,7 @@ class Executor(concurrent.futures.Executor):
         mail: Sequence[str] | str | None = None,
         webhook: str | None = None,
         output: PathName | None = None,
+        error: PathName | None = None,
         chdir: PathName | None = None,
         env: Mapping[str, str] | None = None,
         begin: str | datetime | None = None,

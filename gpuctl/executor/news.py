@@ -43,15 +43,15 @@ class NewsReader:
         return news
 
     def _from_events(self) -> News | None:
-        """None if some have been missed: they were too old to keep, or the daemon has a new state."""
+        """None if some may have been missed: they were too old to keep, or the daemon has restarted."""
         if self._after is None:
             time.sleep(POLL_SECONDS)
             return None
         try:
-            page = self._backend.events(user=None, since=None, after=self._after, wait=True)
+            page = LocalBackend(patience=0).events(user=None, since=None, after=self._after, wait=True)
         except Refusal as refusal:
-            if is_away(refusal):
-                raise
+            if not is_away(refusal):
+                time.sleep(POLL_SECONDS)
             return None
         if page["after"] - self._after != len(page["events"]):
             return None

@@ -3,6 +3,7 @@
 It is run by its path and imports nothing of gpuctl, which only the caller's `sys.path` may lead to.
 """
 
+import linecache
 import os
 import pickle
 import sys
@@ -30,6 +31,7 @@ def main(path: str) -> None:
     try:
         with open(path, "rb") as file:
             caller = pickle.load(file)
+            linecache.cache.update(pickle.load(file))
             pickled_call = file.read()
     except FileNotFoundError:
         sys.exit(_CALLER_IS_GONE)

@@ -12,7 +12,7 @@ from hydra.plugins.launcher import Launcher
 
 # The keywords of gpuctl.Executor. Null leaves one to its default.
 _KEYWORDS = """gpus max_workers gpu_ids type gpu_mem share max_util window cpus ram res priority time preemptible
-suspendable idle signal grace max_wait name notify mail webhook output env begin retries"""
+suspendable idle signal grace max_wait name notify mail webhook output error env begin retries"""
 
 ConfigStore.instance().store(
     group="hydra/launcher",
