@@ -1,4 +1,4 @@
-"""cloudpickle, with each function's file name and source kept. Tracebacks need them, and so does `inspect.getsource`."""
+"""cloudpickle, with each function's file name and source kept. Tracebacks and `inspect.getsource` need them."""
 
 import io
 import linecache

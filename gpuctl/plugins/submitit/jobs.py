@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from submitit.core import core
 from submitit.core.utils import JobPaths
@@ -67,7 +68,8 @@ class _Watcher(core.InfoWatcher):
         self._info, self._asked_at = {"JobID": str(ref), "State": state, "Reason": reason}, time.time()
 
 
-class GpudJob(core.Job):
+class GpudJob(core.Job[Any]):
+    watcher: _Watcher
     _results_timeout_s = 0  # the job writes on this machine, so a result is there when it has ended, or never
 
     def __init__(self, folder: Path | str, job_id: str, tasks: Sequence[int] = (0,)) -> None:

@@ -1,7 +1,6 @@
 """`gpuctl.Executor`. What takes longer, or needs other packages, is in tests/programs/studies."""
 
 import inspect
-import os
 import signal
 import stat
 import sys

@@ -40,7 +40,8 @@ def test_parameters_tasks_and_the_job_environment(gpud):
         def facts():
             env = submitit.JobEnvironment()
             print("rank", env.global_rank)
-            return env.cluster, env.job_id, env.local_rank, env.num_tasks, os.environ["OMP_NUM_THREADS"], os.environ["A"]
+            variables = os.environ["OMP_NUM_THREADS"], os.environ["A"]
+            return env.cluster, env.job_id, env.local_rank, env.num_tasks, *variables
 
         executor.update_parameters(gpus_per_node=2, tasks_per_node=2, cpus_per_task=1, mem_gb=0.5, name="ranks")
         executor.update_parameters(gpud_setup=["export A=set"], gpud_gpu_mem="1G", slurm_partition="ignored")
