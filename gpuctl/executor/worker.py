@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 OUTCOME = ".outcome"
-_CALLER_IS_GONE = "gpuctl: the call is not made, because the program that asked for it has ended"
+_CALLER_IS_GONE = "gpuctl: the call is not made, because the program that asked for it has ended, or no longer waits"
 
 
 def birth(pid: int) -> str | None:
