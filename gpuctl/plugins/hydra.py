@@ -1,6 +1,7 @@
 """Hydra's `--multirun` through an Executor. packaging/hydra_plugins/gpud_launcher.py is what Hydra sees of it."""
 
 import copy
+import inspect
 import logging
 import os
 from collections.abc import Sequence
@@ -10,10 +11,11 @@ from typing import Any
 
 from hydra.core.singleton import Singleton
 from hydra.core.utils import JobReturn, JobStatus, configure_log, filter_overrides, run_job, setup_globals
+from hydra.errors import CompactHydraException
 from hydra.types import HydraContext, TaskFunction
 from omegaconf import DictConfig, open_dict, read_write
 
-from gpuctl.errors import UsageError
+from gpuctl.errors import Error, UsageError
 from gpuctl.executor import calls
 from gpuctl.executor.future import JobFuture
 from gpuctl.executor.interface import Executor
@@ -29,6 +31,12 @@ class Multirun:
     config: DictConfig
 
     def launch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
+        try:
+            return self._launch(batch, first_number)
+        except Error as error:
+            raise CompactHydraException(f"gpuctl: {error}") from None  # Hydra prints this one with no traceback
+
+    def _launch(self, batch: Sequence[Sequence[str]], first_number: int) -> list[JobReturn]:
         """Each trial's config is composed here and now, so a later edit to its files reaches no trial of the batch."""
         calls.require_cloudpickle("hydra/launcher=gpud", "hydra")
         setup_globals()
@@ -56,11 +64,10 @@ class Multirun:
         given = {name: value for name, value in self.keywords.items() if value is not None}
         if isinstance(given.get("gpus"), list):
             given["gpus"] = tuple(given["gpus"])
-        try:
-            return Executor(**{"name": self.config.hydra.job.name} | given)
-        except TypeError as error:
-            hint = "see the settings with `--cfg hydra -p hydra.launcher`"
-            raise UsageError(f"cannot use hydra.launcher: {error}", hint) from None
+        if unknown := given.keys() - inspect.signature(Executor).parameters.keys():
+            hint = "list the settings with `--cfg hydra -p hydra.launcher`"
+            raise UsageError(f"cannot use hydra.launcher.{min(unknown)}: there is no such setting", hint)
+        return Executor(**{"name": self.config.hydra.job.name} | given)
 
 
 def _run_trial(context: HydraContext, function: TaskFunction, config: DictConfig, singletons: Any) -> JobReturn:

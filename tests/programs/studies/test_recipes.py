@@ -46,6 +46,17 @@ def test_hydra_runs_the_other_trials_when_one_fails(gpud):
     assert states(gpud) == ["done"] * 3 + ["failed"]
 
 
+@pytest.mark.parametrize(
+    ("setting", "why"),
+    [("hydra.launcher.gpus=9", "this machine has 2"), ("+hydra.launcher.gpu=1", "no such setting")],
+)
+def test_hydra_refuses_a_bad_setting_in_two_lines(gpud, setting, why):
+    result = gpud.start(GPUS).run(["sh", "-c", f"{save_recipe(gpud, 'Hydra')} {setting}"])
+    assert result.returncode == 1
+    assert re.match(rf"gpuctl: cannot .*{why}\nhint: ", result.stderr), result.stderr
+    assert "Traceback" not in result.stderr
+
+
 def test_optuna(gpud):
     said = let_finish(gpud, start(gpud.start(GPUS), save_recipe(gpud, "Optuna")))
     loss, lr = re.search(r"^(\S+) \{'lr': (\S+)\}$", said, re.M).groups()
