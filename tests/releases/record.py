@@ -59,6 +59,9 @@ def state(gpud, kept):
     gpud.ok("update", gpud.submit(*PLAIN, "-n", "2", "--priority", "1", "true"), "--hold")
     gpud.submit(*PLAIN, "--after", first, "true")
     gpud.submit(*PLAIN, "--after-any", first, "--env", "CODE=9", "--file", "-", input="exit $CODE\n")
+    grid = gpud.submit(*PLAIN, "--after-any", first, "--param", "a=0,1", "--max-failures", "5", "sh", "-c", "exit {a}")
+    gpud.ok("update", grid, "--gpu-mem", "1G", "--array", "%1", "--name", "grid {a}")
+    gpud.ctl("retry", 2, "--cause", "exit status 2", "--env", "A=b", "-n", "0", "--wait")
     gpud.ok("drain", "--all", "--from", "+3100d")
     bookings = gpud.call("reservations")["ok"]["reservations"]
     jobs = [job for id in range(1, 100) if (job := gpud.job(id))]
@@ -108,6 +111,9 @@ def wire(gpud, kept):
     gpud.call("fit", demand={"gpus": 1})
     gpud.call("confirm", job=1, key="another's")
     gpud.ok("wait", gpud.submit(*PLAIN, "true"))
+    gpud.ok("submit", *PLAIN, "--hold", "--param", "a=0-1", "--max-failures", "1", "echo", "{a}")
+    for words in ("update last -n 2 --array %1", "cancel last", "history last", "show last --env", "logs last --failed"):
+        gpud.ok(*words.split())
     shutil.copy(gpud.folder / "wire.msgpack", kept)
 
     ssh = gpud.folder / "ssh"
