@@ -232,7 +232,7 @@ def _leased(given: dict[str, Any]) -> Iterator[Lease]:
 
 
 def submit(
-    argv: Sequence[PathName | bytes],
+    argv: Sequence[PathName | bytes] = (),
     gpus: int | tuple[int, int] | None = None,
     *,
     gpu_ids: Sequence[int | str] | str | None = None,
@@ -263,6 +263,7 @@ def submit(
     after_any: Sequence[Job | int] | Job | int | None = None,
     begin: str | datetime | None = None,
     array: range | str | None = None,
+    script: PathName | None = None,
     param: Mapping[str, Iterable[object]] | Sequence[str] | str | None = None,
     params: PathName | None = None,
     max_failures: int | None = None,
@@ -279,12 +280,17 @@ def submit(
 ) -> Job:
     """Queue a command. It gets this process's folder and environment, with `env` added.
 
+    With `script`, that batch script is copied and its directives are obeyed, and `argv` has its arguments.
+
     With `on`, it goes to that host, pool or Slurm cluster, and only what docs/remote.md lists goes with it.
     """
     given = dict(locals())
     if isinstance(argv, str | bytes) or not all(isinstance(word, str | bytes | os.PathLike) for word in argv):
         raise UsageError("cannot submit it: argv must be a list of strings", 'write it as ["python", "train.py"]')
     words = list(map(os.fsencode, argv))
+    if script is not None:
+        words = [os.fsencode(script), b"--", *words]
+        given["script"] = True
     if any(b"\0" in word for word in words):
         raise UsageError("cannot submit it: an argument holds a NUL", "no program can be given one")
     with translated():

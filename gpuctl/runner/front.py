@@ -43,7 +43,13 @@ def _may_need_warning(argv: list[bytes]) -> bool:
         # The part before a dot, for `python -m deepspeed.launcher.runner`.
         if not word.isascii() or os.path.basename(word).partition(b".")[0] in WATCHED_PROGRAMS:
             return True
-    return any(b"/" in word and programs.has_windows_line_ends(word) for word in argv[:8] if os.access(word, os.X_OK))
+    return any(map(_is_doubtful_script, (word for word in argv[:8] if b"/" in word and os.access(word, os.X_OK))))
+
+
+def _is_doubtful_script(path: bytes) -> bool:
+    """#SBATCH lines may be among the comments at its top."""
+    start = programs.head(path)
+    return (start.startswith(b"#") and b"\n#" in start) or programs.has_windows_line_ends(path)
 
 
 def _warn(request: JobRequest) -> None:

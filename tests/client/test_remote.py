@@ -149,7 +149,8 @@ EVERY_OPTION = """-n 2-8 --gpu-ids 0,GPU-ab --type a100,h100 --gpu-mem 0.3G --sh
     --ram 999.7T --res a --res b=2 --priority -4 --preemptible --time 0 --signal USR1@1.5m --grace 250ms --max-wait 2d
     --name= --notify start,fail --mail a@b,c --webhook http://h/x --chdir \udcff --env A=b=c --env D= --nodes 2
     --slurm-arg=-v -o x --after 1,2.3 --after-any 4 --array 9,0-7:2%3 --file - --retries 1 --no-restart --tty
-    --all-or-nothing --begin +2h --suspendable --idle 0 -e y --overwrite --max-failures 3 --snapshot --hold"""
+    --all-or-nothing --begin +2h --suspendable --idle 0 -e y --overwrite --max-failures 3 --snapshot --hold
+    --script"""
 
 
 def test_an_agent_reads_every_option_as_it_was_meant():

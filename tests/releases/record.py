@@ -59,9 +59,6 @@ def state(gpud, kept):
     gpud.ok("update", gpud.submit(*PLAIN, "-n", "2", "--priority", "1", "true"), "--hold")
     gpud.submit(*PLAIN, "--after", first, "true")
     gpud.submit(*PLAIN, "--after-any", first, "--env", "CODE=9", "--file", "-", input="exit $CODE\n")
-    grid = gpud.submit(*PLAIN, "--after-any", first, "--param", "a=0,1", "--max-failures", "5", "sh", "-c", "exit {a}")
-    gpud.ok("update", grid, "--gpu-mem", "1G", "--array", "%1", "--name", "grid {a}")
-    gpud.ctl("retry", 2, "--cause", "exit status 2", "--env", "A=b", "-n", "0", "--wait")
     gpud.ok("drain", "--all", "--from", "+3100d")
     bookings = gpud.call("reservations")["ok"]["reservations"]
     jobs = [job for id in range(1, 100) if (job := gpud.job(id))]
@@ -91,6 +88,22 @@ def suspended_state(gpud, kept):
     shutil.copytree(gpud.state, kept / "suspended-state", ignore=shutil.ignore_patterns("*-shm"))
 
 
+def study_state(gpud, kept):
+    """Grid 1 has one task mended by job 5, and one left. Grid 7 and a script are held. The first two are history."""
+    gpud.new_boot_id()
+    gpud.prefix += [sys.executable, "-c", SNAPSHOTTING + SERVE]
+    gpud.start(1)
+    gpud.ctl("submit", *PLAIN, "--wait", "--param", "a=0-2", "sh", "-c", "exit $(({a} * ${B:-1}))")
+    gpud.ok("retry", 1, "--cause", "exit status 2", "--env", "B=0", "--wait")
+    gpud.submit(*PLAIN, "--hold", "--params", "-", "--max-failures", "5", "sh", "-c", "exit {a}", input="a\n0\n3\n")
+    gpud.ok("update", 7, "--gpu-mem", "1G", "--array", "%1", "--name", "grid {a}")
+    gpud.submit(
+        *PLAIN, "--hold", "--script", "-", "4", input="#!/bin/sh\n#SBATCH -c 1\nexit $(($1 + SLURM_CPUS_PER_TASK))\n"
+    )
+    gpud.power_cut()
+    shutil.copytree(gpud.state, kept / "study-state", ignore=shutil.ignore_patterns("*-shm"))
+
+
 def wire(gpud, kept):
     gpud.prefix = [sys.executable, "-c", RECORDING + SERVE]
     gpud.start(2)
@@ -112,7 +125,13 @@ def wire(gpud, kept):
     gpud.call("confirm", job=1, key="another's")
     gpud.ok("wait", gpud.submit(*PLAIN, "true"))
     gpud.ok("submit", *PLAIN, "--hold", "--param", "a=0-1", "--max-failures", "1", "echo", "{a}")
-    for words in ("update last -n 2 --array %1", "cancel last", "history last", "show last --env", "logs last --failed"):
+    for words in (
+        "update last -n 2 --array %1",
+        "cancel last",
+        "history last",
+        "show last --env",
+        "logs last --failed",
+    ):
         gpud.ok(*words.split())
     shutil.copy(gpud.folder / "wire.msgpack", kept)
 
@@ -125,7 +144,7 @@ def wire(gpud, kept):
 
 if __name__ == "__main__":
     (kept := Path(__file__).resolve().with_name(__version__)).mkdir()
-    for part in (state, suspended_state, wire):
+    for part in (state, suspended_state, study_state, wire):
         with tempfile.TemporaryDirectory(prefix="gpud-") as folder:
             daemon = Gpud(Path(folder))
             # Environments are stored, and nothing of this machine's belongs in them.
