@@ -107,7 +107,7 @@ def _edits(parsed: shell_words.Parsed, names: Names) -> list[Edit]:
         # Looking up a computed name takes milliseconds, which a loop that adds lines to a log would feel.
         is_computed = _is_computed(word.bare) and not operator.endswith(b">>")
         if operator in _REDIRECTS and (is_computed or names.has(word.bare)):
-            edits += _locate(word, roles.READ if operator == b"<" else roles.WRITE)
+            edits += _locate_target(word, roles.READ if operator == b"<" else roles.WRITE)
     return edits
 
 
@@ -158,10 +158,19 @@ def _is_computed(path: bytes) -> bool:
     return any(mark in os.path.basename(path) for mark in (b"$", b"{"))
 
 
+def _locate_target(word: Word, role: bytes) -> list[Edit]:
+    """sh does not split the file of a redirection into words, so neither may the call of locate.sh."""
+    edits = _locate(word, role)
+    if not (edits and word.splits) or word.text.startswith(b"~") or b"\\" in word.text:
+        return edits
+    (_, _, opening), (_, _, closing) = edits
+    return [(word.start, word.start, b'"%s"' % opening), (word.end, word.end, b'"%s"' % closing)]
+
+
 def _locate(word: Word, role: bytes) -> list[Edit]:
     if word.globs or _SEVERAL_WORDS.search(word.text):
         return []
     # An unquoted variable may stand for no word, or for several.
-    quote = b"" if word.splits and b"/" not in word.text else b'"'
+    quote = b"" if word.splits else b'"'
     opening = b'%s$("$GPUD_SNAPSHOT"%s %s ' % (quote, LOCATE, role)
     return [(word.start, word.start, opening), (word.end, word.end, b")" + quote)]

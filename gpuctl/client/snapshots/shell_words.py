@@ -11,6 +11,7 @@ _OPERATOR = re.compile(rb";;&|;;|;&|&&|\|\||[;&|\n()]")
 _PLAIN = re.compile(rb"[^\s;&|()<>'\"`$\\]+|\\.|[\r\f\v]", re.DOTALL)
 _IN_DOUBLE_QUOTES = re.compile(rb"(?:[^\"`$\\]+|\\.)*", re.DOTALL)
 _IN_BRACES = re.compile(rb"(?:[^}'\"`$\\]+|\\.)*", re.DOTALL)
+_IN_TEST = re.compile(rb"(?:[\s;&|()<>]+|\\\n)*")
 _SINGLE_QUOTED = re.compile(rb"'[^']*'")
 _ANSI_QUOTED = re.compile(rb"\$'(?:[^'\\]|\\.)*'", re.DOTALL)
 _OWN_PATH = re.compile(rb"\$0|\$BASH_SOURCE\b|\$\{(?:0|BASH_SOURCE(?:\[0\])?)(?=[}%#/:])")
@@ -26,7 +27,7 @@ class Unreadable(Exception):
 class Word:
     start: int
     text: bytes  # as it is written, with its quotes
-    splits: bool = False  # it has an expansion outside quotes
+    splits: bool = False  # it has an expansion, and no quotes around any part
     globs: bool = False  # it has a * or the like outside quotes
 
     @property
@@ -104,8 +105,15 @@ class _Reader:
                     open_cases, in_pattern = open_cases - 1, False
                 elif word.text == b"in" and len(words) == 2 and words[0].text == b"case":
                     open_cases, in_pattern, words = open_cases + 1, True, []
+                elif word.text == b"[[" and not words and not in_pattern:
+                    self._skip_test()
                 elif not in_pattern and (words or word.text not in _KEYWORDS):
                     words.append(word)
+
+    def _skip_test(self) -> None:
+        """Within [[ ]], what follows && is no command, and < is no redirection."""
+        while self._take(_IN_TEST) and self._word().text != b"]]":
+            pass
 
     def _add(self, words: list[Word]) -> None:
         if words:
@@ -131,15 +139,15 @@ class _Reader:
         self._documents = []
 
     def _word(self) -> Word:
-        start, splits, globs = self._at, False, False
+        start, expands, quotes, globs = self._at, False, False, False
         while True:
             is_expansion = self._sees(b"$", b"`")
             if plain := self._take(_PLAIN):
                 globs = globs or not _GLOB.isdisjoint(plain[0])
             elif self._take(_ANSI_QUOTED):
-                pass
+                quotes = True
             elif self._quoted_or_expanded():
-                splits = splits or is_expansion
+                expands, quotes = expands or is_expansion, quotes or not is_expansion
             elif self._sees(b"<(", b">("):
                 self._at += 2
                 self.commands(closer=b")")
@@ -148,7 +156,7 @@ class _Reader:
             elif self._at == start:
                 raise Unreadable
             else:
-                return Word(start, self._text[start : self._at], splits, globs)
+                return Word(start, self._text[start : self._at], expands and not quotes, globs)
 
     def _list(self) -> None:
         commands = len(self.parsed.commands)

@@ -127,11 +127,10 @@ def test_links_submodules_and_nested_repositories(project, tmp_path):
         (project.root / name).symlink_to(target)
     (tmp_path / "way").symlink_to(project.root)
 
-    job = project.submit(
-        "python",
-        "-c",
-        "import vendor.inner, nested.deep, alias.linked, short, os; os.path.realpath('short.py'); os.path.exists('loop/a')",
-    )
+    program = """import os, vendor.inner, nested.deep, alias.linked, short
+assert os.path.realpath("short.py").endswith("/lib.py") and not os.path.exists("loop/a")
+"""
+    job = project.submit("python", "-c", program)
     from_submodule = project.submit("python", tmp_path / "way/train.py", folder="vendor")
     assert "vendor/built" not in job.files
     assert "what links lead out to (corpus, loop)" in job.said

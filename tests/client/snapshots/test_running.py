@@ -9,7 +9,7 @@ import time
 import pytest
 
 from tests.client.snapshots.project import Project
-from tests.support.harness import need_program
+from tests.support.harness import need, need_program
 
 TRAIN = """#!/usr/bin/env python
 import sys
@@ -160,6 +160,7 @@ python -c "print(*(open(name + '.yaml').read() for name in 'abc'))" > "$(dirname
 
 def test_ignored_and_generated_modules_are_imported_and_named(project):
     need_program("cc")
+    need(os.path.exists(sysconfig.get_path("include") + "/Python.h"), "Python's header files")
     source = """#include <Python.h>
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, "fast", "built"};
 PyMODINIT_FUNC PyInit_fast(void) { return PyModule_Create(&module); }

@@ -24,17 +24,22 @@ files="c.yaml c.yaml"; cat $files $NOTHING c*.yaml
 if ! sh -c './step.sh nested'; then PYTHONPATH= ./step.sh \
     continued; fi
 echo "PYTHONPATH=x"
+here=.; cat $(echo $here/c.yaml $here/$files); . ./empty.sh
 """
+OF_SH = 'spaced="a b.yaml"; cat < $spaced'
 OF_BASH = r"""list=(./step.sh $'it\'s' "$(basename "$BASH_SOURCE")"); echo "${list[@]}" $LINENO
 [[ a < b && ./step.sh =~ (x|step) ]] && (( 1 << 2 )) && cat <(./step.sh piped) {c,c}.yaml <<< "here"
+[[ -n $here && $PYTHON != x && ( $here > $here/a || a ) ]] && echo tested
 while read -r line; do echo "$line"; done < <(echo ./step.sh)
 """
 
 
-@pytest.mark.parametrize(("shell", "script"), [("sh", PORTABLE), ("bash", PORTABLE + OF_BASH)], ids=["sh", "bash"])
+@pytest.mark.parametrize(
+    ("shell", "script"), [("sh", PORTABLE + OF_SH), ("bash", PORTABLE + OF_BASH)], ids=["sh", "bash"]
+)
 def test_it_prints_the_same(tmp_path, shell, script):
     files = {"run.sh": script, "step.sh": '#!/bin/sh\necho step "$@"; exit 3', "a b.yaml": "ab\n", "c.yaml": "c\n"}
-    project = Project(tmp_path, files)
+    project = Project(tmp_path, files | {"empty.sh": ""})
     live = subprocess.check_output([shell, "run.sh"], cwd=project.root, env=project.env, text=True)
     job = project.submit(shell, "run.sh")
     project.spoil(["run.sh", "step.sh"])
@@ -42,7 +47,7 @@ def test_it_prints_the_same(tmp_path, shell, script):
     assert job.log == ""
 
 
-PIECES = [*" \n\\'\"`(){}<>|&;$#=", "$(", "${", "<<", "((", "$0", "case", " in ", "esac", ";;", "a", "2"]
+PIECES = [*" \n\\'\"`(){}<>|&;$#=", "$(", "${", "<<", "((", "$0", "[[ ", " ]]", "case", " in ", "esac", ";;", "a", "2"]
 
 
 @given(st.lists(st.sampled_from(PIECES)).map("".join).map(str.encode))

@@ -10,9 +10,10 @@ from tests.client.snapshots.project import Project
 from tests.support.harness import Gpud, assert_refused
 
 TRAIN = """import pathlib, sys, model
-pathlib.Path(__file__).with_name(f"{sys.argv[1]}.out").write_text(model.WORD + open(sys.argv[2]).read())
+pathlib.Path(__file__).with_name(f"{sys.argv[1]}.log").write_text(model.WORD + open(sys.argv[2]).read())
 """
-FILES = {"train.py": TRAIN, "model.py": "WORD = 'as '", "a b.yaml": "submitted", "run.sh": 'python train.py "$@"'}
+RUN = '#!/bin/sh\npython train.py "$@"'
+FILES = {"train.py": TRAIN, "model.py": "WORD = 'as '", "a b.yaml": "submitted", "run.sh": RUN}
 
 
 @pytest.fixture
@@ -31,19 +32,21 @@ def test_jobs_and_their_retries_run_the_code_as_it_was_submitted(gpud, project):
         return gpud.submit("--snapshot", "--hold", *arguments, cwd=project.root, **options)
 
     def outputs():
-        return {path.stem: path.read_text() for path in project.root.glob("*.out")}
+        return {path.stem: path.read_text() for path in project.root.glob("*.log")}
 
     grid = submit("--param", "n=0-1", "--param", "conf=a b", "--", "sh", "-c", "bash run.sh {n} {conf}.yaml")
     lines = submit("--file", "-", input="sh run.sh line 'a b.yaml'\n")
     single = submit("--", "python", "train.py", "single", "a b.yaml")
-    project.spoil(FILES)
-    for id in (grid, lines, single):
+    project.write({"job.sbatch": '#!/bin/bash\n#SBATCH --gpus=1\nsrun ./run.sh "$1" "a b.yaml"\n'})
+    script = submit("--script", "job.sbatch", "script")
+    project.spoil([*FILES, "job.sbatch"])
+    for id in (grid, lines, single, script):
         gpud.ok("update", id, "--unhold")
-    gpud.ok("wait", grid, lines, single)
-    assert outputs() == dict.fromkeys(["0", "1", "line", "single"], "as submitted")
+    gpud.ok("wait", grid, lines, single, script)
+    assert outputs() == dict.fromkeys(["0", "1", "line", "single", "script"], "as submitted")
     assert len({snapshot_of(gpud, id) for id in (grid, lines, single)}) == 1
 
-    project.delete("single.out")
+    project.delete("single.log")
     gpud.ok("wait", gpud.ok("retry", single).strip())
     assert outputs()["single"] == "as submitted"
     project.write(FILES | {"a b.yaml": "mended"})
