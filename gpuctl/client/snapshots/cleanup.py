@@ -10,14 +10,18 @@ import fcntl
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 
-from gpuctl.client import connection, history
-from gpuctl.client.daemons import LocalBackend
+from gpuctl.client import connection
 from gpuctl.client.notes import Note, OnNote
 from gpuctl.client.snapshots import store
 from gpuctl.client.snapshots.listing import shown
 from gpuctl.protocol.wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.protocol.replies import Job, Message
 
 DAY = 24 * 3600
 KEPT_FOR = 8 * DAY  # the week in which `retry` is possible, and a day for clocks that differ
@@ -52,15 +56,34 @@ def _remove_if_abandoned(unfinished: bytes) -> None:
         os.remove(unfinished)
 
 
+def _jobs(since: float) -> Iterator[Job]:
+    """The caller's live jobs, and then all that ended since, so that none is missed as it ends.
+
+    LocalBackend loads this package to submit, so it cannot be used here.
+    """
+    fields: Message = {"mine": True, "fresh": False}
+    while True:
+        page = connection.call("ls", fields, patience=0)
+        yield from page["jobs"]
+        if not page["more"]:
+            break
+        fields["after"] = page["after"]
+    fields = {"since": since}
+    while True:
+        page = connection.call("history", fields, patience=0)
+        yield from page["jobs"]
+        if not page["more"]:
+            break
+        fields["before"] = page["jobs"][-1]["id"]
+
+
 def _last_uses() -> dict[str, float]:
     """For the name of each snapshot of this daemon's jobs, the last moment at which a job had it."""
-    backend, now = LocalBackend(patience=0), time.time()
-    # Live jobs come first, so that none is missed as it ends. Only one's own jobs show their snapshot.
-    jobs = [*backend.listing(mine=True)["jobs"], *history.ended(backend, None, now - KEPT_FOR, tasks=False)]
+    now = time.time()
     uses: dict[str, float] = {}
-    for job in jobs:
-        if job["snapshot"]:
-            name = os.path.basename(job["snapshot"])  # a home may be reached by more than one path
+    for job in _jobs(since=now - KEPT_FOR):
+        if snapshot := job.get("snapshot"):  # only one's own jobs show it
+            name = os.path.basename(snapshot)  # a home may be reached by more than one path
             uses[name] = max(uses.get(name, 0), job["ended"] or now)
     return uses
 

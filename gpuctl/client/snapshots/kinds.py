@@ -48,7 +48,7 @@ def interpreter_words(start: bytes) -> list[bytes]:
 
 
 def may_be_shell_script(name: bytes, mode: int) -> bool:
-    return name.endswith(SHELL_SUFFIXES) or bool(mode & 0o100) or b"." not in os.path.basename(name)
+    return name.endswith(SHELL_SUFFIXES) or bool(mode & 0o100) or b"." not in name.rpartition(b"/")[2]
 
 
 def is_shell_script(name: bytes, mode: int, text: bytes) -> bool:

@@ -30,7 +30,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gpuctl.client import connection
-from gpuctl.client.batch import logpath
 from gpuctl.client.snapshots import kinds, listing, shell_text
 from gpuctl.client.snapshots.listing import Tree
 from gpuctl.protocol import smallpack
@@ -52,16 +51,26 @@ class Snapshot:
 
 def location(environment: dict[bytes, bytes]) -> bytes:
     """The folder of all snapshots, which is beside that of the logs."""
-    try:
-        logs = os.path.dirname(logpath.prefix(environment))
-    except Refusal as refusal:
-        why = refusal.message.partition(": ")[2]
-        raise Refusal(f"cannot keep a snapshot: {why}", "set XDG_STATE_HOME to a folder of your own") from None
-    store = os.path.normpath(os.path.dirname(logs) + b"/snapshots")
+    state = environment.get(b"XDG_STATE_HOME", b"")
+    if not os.path.isabs(state):
+        state = os.path.join(environment.get(b"HOME") or os.path.expanduser(b"~"), b".local/state")
+    if os.path.isabs(state) and os.geteuid() == 0 and _owner(state) != 0:
+        # `sudo -E` keeps HOME. A folder that root made there would lock its owner out.
+        state = os.path.expanduser(b"~root/.local/state")
+    if not os.path.isabs(state):
+        raise Refusal("cannot keep a snapshot: you have no home folder", "set XDG_STATE_HOME to a folder of your own")
+    store = os.path.normpath(state + b"/gpud/snapshots")
     if odd := re.search(rb"[\s:*?[{]", store):  # PYTHONPATH, a shell or a placeholder would take it apart
         why = f"the path {listing.shown(store)} has {odd[0].decode()!r} in it"
         raise Refusal(f"cannot keep a snapshot: {why}", "set XDG_STATE_HOME to another folder")
     return store
+
+
+def _owner(folder: bytes) -> int:
+    """Of the folder, or else of the nearest above it that exists."""
+    while not os.path.exists(folder):
+        folder = os.path.dirname(folder)
+    return os.stat(folder).st_uid
 
 
 def claim_of_this_daemon() -> tuple[bytes, bytes]:
