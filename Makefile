@@ -10,12 +10,16 @@ try: ## A few jobs compete for GPUs under a private daemon
 
 # These hold the core's rules to random stories.
 RANDOM_STORIES := $(patsubst %,tests/core/test_%.py,invariants demands bookings_hold forecast_comes_true)
-FAULT_TESTS := tests/simulation tests/fuzz tests/crashes $(RANDOM_STORIES)
+# These put real processes through races, kills, upgrades, and disks and GPUs that fail.
+REAL_FAULTS := tests/crashes $(patsubst %,tests/e2e/%.py,daemon/test_limits daemon/test_recovery daemon/test_storage \
+	daemon/test_upgrade gpus/test_health running/test_contention running/test_endings submitting/test_absence \
+	submitting/test_setbacks submitting/test_submit_recovery suspending/test_old_release)
+FAULT_TESTS := tests/simulation tests/fuzz $(REAL_FAULTS) $(RANDOM_STORIES)
 
 test: setup ## The daemon and the client, with real processes and no GPU
 	$(BIN)/pytest -n 4 $(addprefix --ignore ,$(FAULT_TESTS)) $(ARGS)
 
-test-faults: setup ## The seeded simulation of crashes and failing disks, the fuzz tests, and real crashes while suspending
+test-faults: setup ## The seeded simulation of crashes and failing disks, the fuzz tests, and real races, kills and upgrades
 	$(BIN)/pytest -n 4 $(FAULT_TESTS) $(ARGS)
 
 soak: setup ## A million events of simulated faults, and the fuzz tests at length

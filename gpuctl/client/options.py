@@ -63,7 +63,9 @@ def job_id(text: str) -> dict[str, Any]:
     """The fields by which a request names job 12, or task 3 of sweep 12: "12.3"."""
     job, dot, task = text.strip().removeprefix("#").partition(".")
     if not (is_whole(job) and (is_whole(task) or not dot)):
-        raise Refusal(f"cannot read {text!r} as a job id", "see the ids with `gpuctl ls`", "usage")
+        is_slurms = is_whole(job.replace("_", "", 1)) and not dot
+        hint = f"a task is written {job.replace('_', '.')}" if is_slurms else "see the ids with `gpuctl ls`"
+        raise Refusal(f"cannot read {text!r} as a job id", hint, "usage")
     return {"job": int(job), "task": int(task) if dot else None}
 
 

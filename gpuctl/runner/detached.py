@@ -14,13 +14,12 @@ import time
 
 from gpuctl import terminal
 from gpuctl.client import connection, linux
-from gpuctl.client.batch import filling, revision, tasklines
-from gpuctl.client.commands import launchers
-from gpuctl.client.variables import job_variables, thread_counts, without_thread_counts
-from gpuctl.protocol import smallpack, templates
-from gpuctl.protocol.units import readable, shortened
+from gpuctl.client.batch import revision
+from gpuctl.client.variables import job_variables
+from gpuctl.protocol import smallpack
+from gpuctl.protocol.units import shortened
 from gpuctl.protocol.wire import LASTING, STEP, TURNED_AWAY, Refusal
-from gpuctl.runner import command
+from gpuctl.runner import command, work
 from gpuctl.runner.keeper_base import DOWN_RETRY_WITH_NEWS, KeeperBase, Reporter
 from gpuctl.runner.scripts.job import ScriptJob
 from gpuctl.runner.tty import Tty
@@ -52,17 +51,17 @@ def main(order: Message) -> NoReturn:
 
 def _run(order: Message, payload: Message) -> None:
     forkserver, snapshot = os.getppid(), payload.get("snapshot")
-    work = payload | snapshot["work"] if snapshot else payload
-    argv = _arguments(order, work)
-    environment = _environment(order, payload, argv)
+    frozen = payload | snapshot["work"] if snapshot else payload
+    argv = work.arguments(order, frozen)
+    environment = work.environment(order, payload, argv)
     _announce(order, "folder")
     try:
         os.chdir(order["cwd"])
     except OSError as error:
         raise Refusal(f"cannot enter its folder: {error.strerror}") from None
-    begin: Message = {"shown": shortened(_arguments(order, payload)) if "lines" in payload else None}
+    begin: Message = {"shown": shortened(work.arguments(order, payload)) if "lines" in payload else None}
     if snapshot:
-        _require_snapshot(snapshot["path"])
+        work.require_snapshot(snapshot["path"])
     elif payload.get("revision") and "demand" in order:  # a daemon before 0.4.0 would refuse the field
         begin["code_changed"] = revision.change_since(payload["revision"], order["cwd"], environment)
     _announce(order, "log")
@@ -77,8 +76,8 @@ def _run(order: Message, payload: Message) -> None:
     tty = Tty(f"{order['terminal']}{os.getpid()}", environment, log) if order["terminal"] else None
     script, sh = None, payload.get("script_shell", b"/bin/sh")
     try:
-        if "script" in work:
-            script = ScriptJob(order, work["script"], argv, environment)
+        if "script" in frozen:
+            script = ScriptJob(order, frozen["script"], argv, environment)
             argv, environment = script.argv, script.environment
         _keep(order, argv, environment, (log, errors), tty, begin, forkserver, sh, script)
     finally:
@@ -140,37 +139,6 @@ def _keep(
     _Keeper(child, order["receipt"], tty, script).keep(
         gate, variables, order["job"], Reporter(path, order["job"], order["key"], link)
     )
-
-
-def _arguments(order: Message, payload: Message) -> list[bytes]:
-    task = order["task"]
-    values = templates.of_task(task, order.get("params", {}))
-    if "lines" in payload:
-        return [payload["shell"], b"-c", templates.fill(tasklines.unpack(payload["lines"], task)[0], values)]
-    # The daemon's copy of a very long command is cut short, and that of a grid's has been filled in already.
-    return filling.fill_command(payload.get("command") or order["command"], values)
-
-
-def _environment(order: Message, payload: Message, argv: list[bytes]) -> dict[bytes, bytes]:
-    environment: dict[bytes, bytes] = payload["environment"]
-    demand = order.get("demand")
-    if demand and demand["cpus"] != payload.get("threads_for", demand["cpus"]):  # `update` or `retry` has changed it
-        environment = without_thread_counts(environment)
-        threads = demand["cpus"] and max(1, demand["cpus"] // launchers.processes(argv, demand["gpus"]))
-        environment |= thread_counts(threads, environment, any(b"OMP_NUM_THREADS=" in word for word in argv))
-    if "snapshot" in payload:
-        environment = environment | payload["snapshot"]["environment"]
-    return environment | {templates.variable(name): value for name, value in order.get("params", {}).items()}
-
-
-def _require_snapshot(path: bytes) -> None:
-    try:
-        os.stat(path)
-    except OSError as error:
-        # Without the folder above it, the disk may only be away.
-        is_gone = error.errno == errno.ENOENT and os.path.isdir(os.path.dirname(path))
-        why = f"cannot find its snapshot, {readable(path)}: {error.strerror}; `gpuctl retry --snapshot` takes a new one"
-        raise Refusal(why, code="lasting" if is_gone else "refused") from None
 
 
 def _empty(logs: tuple[int, int]) -> None:

@@ -23,7 +23,12 @@ def as_json(diagnosis: Diagnosis) -> Message:
         for group in diagnosis.groups
     ]
     counts = {"left": found.left, "mended": found.mended, "retrying": found.retrying}
-    return {**counts, "complete": not found.is_cut, "groups": groups}
+    return {
+        **counts,
+        "dependants": list(map(ref, diagnosis.dependants)),
+        "complete": not found.is_cut,
+        "groups": groups,
+    }
 
 
 def render(job: Job, diagnosis: Diagnosis, width: int) -> list[str]:
@@ -44,8 +49,7 @@ def render(job: Job, diagnosis: Diagnosis, width: int) -> list[str]:
         remarks.append(f"these are the first {len(diagnosis.failures.runs)}; `retry --cause` looks at all")
     if diagnosis.shares_one_log and diagnosis.groups:
         remarks.append("the tasks share one log, so their errors cannot be told apart; put {task} in -o")
-    if any(group.command for group in diagnosis.groups):
-        remarks.append("add --with-dependants to queue again the jobs that were to follow it")
+    remarks += _of_dependants(job, diagnosis)
     for remark in remarks:
         lines += ["", *wrap(remark, width, 0)]
     return list(map(printable, lines))
@@ -58,7 +62,16 @@ def _of_one_job(job: Job, diagnosis: Diagnosis) -> list[str]:
         if group.cause != causes.CANCELLED and group.command:
             lines.append(f"job {ref(group.runs[0])} failed: {group.cause.title}")
             lines += [f"  {text}" for text in (group.advice, command_line(group.command)) if text]
-    return list(map(printable, lines))
+    return list(map(printable, lines + _of_dependants(job, diagnosis)))
+
+
+def _of_dependants(job: Job, diagnosis: Diagnosis) -> list[str]:
+    if not diagnosis.dependants:
+        return []
+    what = f"job {commas(map(ref, diagnosis.dependants))} was to follow it, and was cancelled"
+    if diagnosis.groups:
+        return [f"{what}; --with-dependants queues it again once every failure is being retried"]
+    return [f"{what}; `gpuctl retry {ref(job)} --with-dependants` queues it again"]
 
 
 def _summary(job: Job, diagnosis: Diagnosis) -> str:

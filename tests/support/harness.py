@@ -96,13 +96,15 @@ def as_user(uid, *groups):
 
 
 def assert_refused(result, status, *words):
-    """One error, then one hint, and nothing else."""
+    """One error, then one hint, and nothing else but the same as JSON."""
     lines = result.stderr.splitlines()
     assert result.returncode == status, result.stderr
     assert len(lines) == 2, result.stderr
     assert lines[0].startswith(("gpuctl: ", "gpud: "))
     assert lines[1].startswith("hint: ")
-    assert not result.stdout
+    if result.stdout:  # only under --json
+        assert "--json" in result.args
+        assert json.loads(result.stdout)["error"]["hint"] == lines[1].removeprefix("hint: ")
     for word in words:
         assert word in result.stderr
 

@@ -107,10 +107,15 @@ def retry(
     try:
         for job, tasks in _parts_to_retry(jobs, cause, with_dependants):
             backend = backends.find(job.get("target"))
-            fields = changes.of_retry(backend, job, values, terminal.show_note) | ({"tasks": tasks} if tasks else {})
+            fields: dict[str, Any] = {"tasks": tasks} if tasks else {}
+            if job["ended"] or tasks:  # otherwise the daemon refuses it, and no snapshot is to be made first
+                fields |= changes.of_retry(backend, job, values, terminal.show_note)
+            if with_dependants:
+                fields["once"] = True
             queued.append(backend.retry(JobRef.of(job), earlier, terminal.show_note, fields))
         for job in jobs if with_dependants else ():
-            dependants += retrying.queue_dependants(backends.find(job.get("target")), job, terminal.show_note)
+            backend = backends.find(job.get("target"))
+            dependants += retrying.queue_dependants(backend, job, "snapshot" in values, terminal.show_note)
     finally:
         if (queued or dependants) and not json:
             terminal.emit(commas(queued or dependants) + "\n")

@@ -135,7 +135,20 @@ _OF_VERBS = {
     "logs": _each({"-n --lines -l": "begin with the last lines with --tail N", "-F": "follow it with -f"}),
     "wait": _each({"-t --time --max-wait": "stop waiting after a time with --timeout"}),
     "exec": _each({"-i -t --pty --tty --interactive": "leave it out: the command has your terminal already"}),
-    "update": _each({"--release": "let a held job start with --unhold", "-t": "give the new limit with --time"}),
+    "update": _each(
+        {
+            "--release": "let a held job start with --unhold",
+            "-t": "give the new limit with --time",
+            "--snapshot --env": "cancel the job, and give it to `gpuctl retry ID`",
+            "--max-failures": "that cannot change; --unhold lets a held sweep go, and begins the count anew",
+        }
+    ),
+    "retry": _each(
+        {
+            "--failed": "leave it out: only what did not succeed runs again; --cause picks among that",
+            "--param --params": "tasks keep their values; submit a new grid with `gpuctl submit --param`",
+        }
+    ),
 }
 
 

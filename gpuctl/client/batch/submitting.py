@@ -27,6 +27,7 @@ def import_everything() -> None:
     from gpuctl.client import when  # noqa: F401
     from gpuctl.client.batch import params, scriptpack, taskfile, tasklines  # noqa: F401
     from gpuctl.client.commands import placeholders  # noqa: F401
+    from gpuctl.client.snapshots import freezing  # noqa: F401
 
 
 def tasks(request: JobRequest, on_note: OnNote) -> tuple[bytes | None, Spans | None]:

@@ -50,7 +50,7 @@ def of_submitted(request: JobRequest, argvs: list[list[bytes]], is_sweep: bool) 
             break
     output = os.fsencode(f"{request.output or ''} {request.error or ''}")
     text = b" ".join([output, *(value for _, value in request.env), *(word for argv in argvs for word in argv)])
-    if request.axes or b"$" in output or any(mark in text for mark in _MAY_BE_PLACEHOLDERS):
+    if request.axes or request.overwrite or b"$" in output or any(mark in text for mark in _MAY_BE_PLACEHOLDERS):
         from gpuctl.client.commands import placeholders  # only now, because it imports `re`
 
         notes += placeholders.warnings(request, argvs, is_sweep)

@@ -12,7 +12,9 @@ _NAMES = r"\w*task\w*|task-id|\w*job\w*|array\w*|id|i|n|index|idx|\d?"
 _BRACES = re.compile(rf"(?<!\$)\{{ *(?:{_NAMES})(?::\w+)? *\}}", re.IGNORECASE)
 _IN_OUTPUT = re.compile(r"%\d*[aAjJxNutd]|\$\{?\w+\}?|\{[^{}/]*\}")
 _SLURM_ARGUMENT = re.compile(r"(?:^|[=/_-])(%\d*[aAj])(?![A-Za-z])")
+_NAME = re.compile(r"[\w.-]+(?::[.\d]*[defs])?")  # with a format, as in {lr:.2f}
 _JOB_VARIABLE = re.compile(r"\$\{?GPUD_\w+\}?")
+_OF_EACH_TASK = ("id", "job", "params")  # these differ from task to task, as {task} does
 _HOW = "write {task} for a task's number, or read $GPUD_TASK_ID in the job"
 
 
@@ -21,6 +23,10 @@ def warnings(request: JobRequest, argvs: list[list[bytes]], is_sweep: bool) -> l
     params = [name for axis in request.axes for name in axis["names"]]
     filled = [*params, "task"] if is_sweep else []
     notes = _in_output("--output", request.output or "", filled) + _in_output("--error", request.error or "", filled)
+    for path in filter(None, (request.output, request.error) if is_sweep and request.overwrite else ()):
+        if path != os.devnull and set(_names_in_path(path)).isdisjoint([*filled, *_OF_EACH_TASK]):
+            hint = "put {task} in its name; in a #SBATCH line, %a"
+            notes.append(warning(f"every task writes to {path}, and empties it as it starts", hint))
     for name, value in request.env:
         for found in set(filled).intersection(map(os.fsdecode, templates.names_in(value))):
             variable = os.fsdecode(templates.variable(found)) if found in params else "GPUD_TASK_ID"
@@ -37,14 +43,17 @@ def warnings(request: JobRequest, argvs: list[list[bytes]], is_sweep: bool) -> l
     return notes
 
 
+def _names_in_path(path: str) -> list[str]:
+    return [os.fsdecode(name).partition(":")[0] for name in templates.names_in(os.fsencode(path))]
+
+
 def _in_output(option: str, output: str, of_tasks: list[str]) -> list[Note]:
     """`of_tasks` names the placeholders that only a sweep has."""
     known = [*of_tasks, *map(os.fsdecode, templates.OF_LOGS)]
-    present = [os.fsdecode(name).partition(":")[0] for name in templates.names_in(os.fsencode(output))]
     for found in _IN_OUTPUT.findall(output):
         if not found.startswith("{") or re.sub(r":\d\d?$", "", found[1:-1]) not in known:
             effect = "it stays in the log's name"
-            if of_tasks and set(present).isdisjoint([*of_tasks, "id", "job", "params"]):
+            if of_tasks and set(_names_in_path(output)).isdisjoint([*of_tasks, *_OF_EACH_TASK]):
                 effect = "every task writes to the same file"
             hint = "write {id} for the job's id, or in a sweep {task} for the task's number"
             return [warning(f"{found} in {option} is not replaced, so {effect}", hint)]
@@ -56,11 +65,12 @@ def _of_params(params: list[str], argv: list[bytes], script: bytes) -> list[Note
     text = b" ".join([*argv, script])
     present = [os.fsdecode(name) for word in argv for name in templates.names_in(word)]
     unused = [name for name in params if name not in present and templates.variable(name) not in text]
-    unknown = [name for name in present if name not in (*params, "task") and re.fullmatch(r"[\w.-]+", name)]
+    unknown = [name for name in present if name not in (*params, "task") and _NAME.fullmatch(name)]
     notes = []
     if unknown:
         hint = "the parameters are " + ", ".join(params)
-        notes.append(warning(f"{{{unknown[0]}}} in the command is not replaced", hint))
+        listed = ", ".join(f"{{{name}}}" for name in dict.fromkeys(unknown))
+        notes.append(warning(f"{listed} in the command is not replaced", hint))
     if unused:
         variable = os.fsdecode(templates.variable(unused[0]))
         listed = ", ".join(f"{{{name}}}" for name in unused)

@@ -19,6 +19,7 @@ from gpuctl.protocol.wire import Refusal
 # Options that say the same thing. If the command line has one of a group, the script's others do not count.
 _GROUPS = (("gpus", "gpu_ids"), ("after", "after_any"))
 _PATHS = ("output", "error", "chdir", "params")
+_SURELY_OURS = b"--snapshot --param --array --hold --after --after-any --gpu-mem --max-failures".split()
 
 
 def translate(request: JobRequest, on_note: OnNote) -> JobRequest:
@@ -99,7 +100,9 @@ def _expand_homes(options: dict[str, Any]) -> None:
 
 
 def _of_arguments(script: scriptfile.ScriptFile, arguments: list[bytes]) -> list[Note]:
-    if not arguments or not is_for_a_shell(script.text) or body.reads_arguments(script):
-        return []
-    text = f"{readable(arguments[0])} goes to {script.name}, which reads no arguments"
-    return [warning(text, "put gpuctl's own options before the script's name")]
+    hint = "put gpuctl's own options before the script's name"
+    if arguments and is_for_a_shell(script.text) and not body.reads_arguments(script):
+        return [warning(f"{readable(arguments[0])} goes to {script.name}, which reads no arguments", hint)]
+    if ours := [word for word in arguments if word.partition(b"=")[0] in _SURELY_OURS]:
+        return [warning(f"{readable(ours[0])} goes to {script.name}, and not to gpuctl", hint)]
+    return []

@@ -7,9 +7,10 @@ from gpuctl.client import options
 from gpuctl.client.backend import Backend
 from gpuctl.client.batch import submitting
 from gpuctl.client.job_request import JobRef, JobRequest
-from gpuctl.client.notes import OnNote
+from gpuctl.client.notes import OnNote, warning
 from gpuctl.protocol import smallpack
 from gpuctl.protocol.replies import Job, Message
+from gpuctl.protocol.units import readable
 from gpuctl.protocol.wire import Refusal
 
 _GPUS = ("gpus", "gpus_max", "gpu_ids")
@@ -65,12 +66,20 @@ def of_retry(backend: Backend, job: Job, values: dict[str, Any], on_note: OnNote
     stored = backend.payload(JobRef.of(job))
     payload = smallpack.unpackb(stored["payload"]) | contact
     payload["environment"] |= dict(request.env)
+    if "script" in payload and not backend.target:
+        _warn_of_edited_script(job, os.path.join(payload["script"]["submit_folder"], stored["command"][0]), on_note)
     if has_new_code:
         fields["code"] = submitting.record_code(payload, stored["command"], stored["cwd"], request.snapshot, on_note)
     elif both := dict(request.env).keys() & payload.get("snapshot", {}).get("environment", {}).keys():
         why = "its snapshot sets that variable"
         raise Refusal(f"cannot change {os.fsdecode(min(both))}: {why}", "add --snapshot, for a new one", "usage")
     return fields | {"payload": submitting.packed(payload)}
+
+
+def _warn_of_edited_script(job: Job, path: bytes, on_note: OnNote) -> None:
+    if os.path.isfile(path) and os.path.getmtime(path) > job["submitted"]:
+        text = f"{readable(os.path.basename(path))} has been edited, but the retry runs it as it was submitted"
+        on_note(warning(text, "for the new one, cancel the retry and submit the script anew; --array picks tasks"))
 
 
 def _check_snapshot(backend: Backend, job: Job, request: JobRequest) -> None:

@@ -11,7 +11,7 @@ from gpuctl.protocol import templates
 from gpuctl.protocol.replies import Demand, Job
 from gpuctl.protocol.units import GIB, MIB, format_time
 
-MAX_READ = 1000  # logs, for one `show`
+MAX_READ = 1000  # logs, and later jobs, for one `show`
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Diagnosis:
     failures: failures.Failures
     groups: list[Group]
     shares_one_log: bool
+    dependants: list[Job]  # those that were cancelled for want of it
 
 
 def shares_one_log(job: Job) -> bool:
@@ -39,12 +40,13 @@ def shares_one_log(job: Job) -> bool:
 def diagnose(backend: Backend, job: Job) -> Diagnosis:
     found, one_log = failures.of(backend, job, MAX_READ), shares_one_log(job)
     by_cause = causes.grouped(backend, found.runs, read_logs=not one_log)
-    groups = []
+    dependants, groups = _dependants(backend, job, found), []
     for cause, runs in by_cause.items():
         # A task that has failed again is retried from there, so that it keeps the changes made so far.
         for holder in dict.fromkeys(run["sweep"] or run["id"] for run in runs):
             some = [run for run in runs if (run["sweep"] or run["id"]) == holder]
-            changes, advice = _remedy(backend, cause, some[0])
+            changes, advice = _remedy(backend, cause, max(some, key=_size_of_demand))
+            changes += ["--with-dependants"] if dependants else []
             if job["tasks"] and some[0]["sweep"]:
                 which = [
                     str(JobRef(holder, target=backend.target)),
@@ -54,7 +56,20 @@ def diagnose(backend: Backend, job: Job) -> Diagnosis:
             else:
                 which = [str(JobRef.of(some[0]))]
             groups.append(Group(cause, some, ["gpuctl", "retry", *which, *changes] if job["access"] else None, advice))
-    return Diagnosis(found, groups, one_log)
+    return Diagnosis(found, groups, one_log, dependants)
+
+
+def _dependants(backend: Backend, job: Job, found: failures.Failures) -> list[Job]:
+    if not (job["access"] and job["ended"]):
+        return []
+    cancelled = failures.cancelled_dependants(backend, job["user"], found.family[0], MAX_READ)
+    return [each for each in cancelled if not set(found.family).isdisjoint(each["after"])]
+
+
+def _size_of_demand(run: Job) -> tuple[int, int, float]:
+    """The tasks of one sweep differ if `update` has changed it."""
+    demand = run["demand"]
+    return demand["gpu_mem"] or 0, demand["ram"] or 0, demand["time"] or 0
 
 
 def _remedy(backend: Backend, cause: Cause, run: Job) -> tuple[list[str], str | None]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gpuctl.client import history
 from gpuctl.client.backend import Backend
 from gpuctl.client.job_request import JobRef
 from gpuctl.protocol.replies import Job
@@ -28,3 +29,13 @@ def of(backend: Backend, job: Job, most: int | None = None) -> Failures:
         runs += page["jobs"]
     counts = page["left"], page["mended"], page["retrying"]
     return Failures(runs, page["more"], *counts, page["under_way"], page["family"])
+
+
+def cancelled_dependants(backend: Backend, user: str, first: int, most: int | None = None) -> list[Job]:
+    """The caller's jobs after job `first` that were cancelled for want of another, and have not been retried.
+
+    They are in the order of their ids. With `most`, only so many of the user's newest jobs are looked at.
+    """
+    since = backend.job(JobRef(first))["submitted"]
+    cancelled = [job for job in history.ended(backend, user, since, False, most) if job.get("cause") == "dependency"]
+    return [job for job in reversed(cancelled) if job["access"] and not job.get("retried_as")]

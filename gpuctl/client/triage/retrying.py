@@ -3,7 +3,7 @@
 from gpuctl.client import history
 from gpuctl.client.backend import Backend
 from gpuctl.client.job_request import JobRef
-from gpuctl.client.notes import Note, OnNote
+from gpuctl.client.notes import Note, OnNote, warning
 from gpuctl.client.triage import causes, changes, diagnosis, failures
 from gpuctl.protocol.replies import Job
 from gpuctl.protocol.units import commas, count
@@ -28,24 +28,26 @@ def runs_with_cause(backend: Backend, job: Job, text: str) -> list[Job]:
     raise Refusal(f"{what}: {why}", f"there is {', '.join(names)}{more}; {hint}", kind="no-such-cause")
 
 
-def queue_dependants(backend: Backend, job: Job, on_note: OnNote) -> list[JobRef]:
+def queue_dependants(backend: Backend, job: Job, new_snapshots: bool, on_note: OnNote) -> list[JobRef]:
     """Queue the caller's jobs that were cancelled for want of this one, and those that were to follow them.
 
     Each then follows the retries that stand for the jobs which it followed. One is left as it is while a task that it
-    needs has neither been mended nor is being retried.
+    needs has neither been mended nor is being retried. With `new_snapshots`, those that had a snapshot get a new one.
     """
+    if job["ended"] is None:
+        _tell_of_waiting(backend, job, on_note)
+        return []
     wanted = set(failures.of(backend, job, most=0).family)
-    first = backend.job(JobRef(min(wanted)))
-    cancelled = [each for each in history.ended(backend, job["user"], first["submitted"], False) if _is_doomed(each)]
     queued = []
-    for dependant in reversed(cancelled):
+    for dependant in failures.cancelled_dependants(backend, job["user"], min(wanted)):
         earlier = [backend.job(JobRef(id)) for id in dependant["after"]]
         if wanted.isdisjoint(each["sweep"] or each["id"] for each in earlier):
             continue
         after = _stand_ins(backend, dependant, earlier, on_note)
         if after is None:
             continue
-        fields = changes.of_retry(backend, dependant, {}, on_note)
+        values = {"snapshot": new_snapshots and bool(dependant.get("snapshot"))}
+        fields = changes.of_retry(backend, dependant, values, on_note) | {"once": True}
         fields["after_any"] = [JobRef(id).fields() for id in dependant["after_any"]]
         queued.append(backend.retry(JobRef.of(dependant), after, on_note, fields))
         wanted.update(failures.of(backend, dependant, most=0).family)
@@ -54,8 +56,12 @@ def queue_dependants(backend: Backend, job: Job, on_note: OnNote) -> list[JobRef
     return queued
 
 
-def _is_doomed(job: Job) -> bool:
-    return job.get("cause") == "dependency" and not job.get("retried_as") and job["access"] is not None
+def _tell_of_waiting(backend: Backend, sweep: Job, on_note: OnNote) -> None:
+    """A sweep with a failed task ends as failed, whatever a retry has mended."""
+    waiting = [JobRef.of(job) for job in backend.listing(mine=True)["jobs"] if sweep["id"] in job["after"]]
+    if waiting:
+        text = f"job {commas(waiting)} waits for job {JobRef.of(sweep)}, and will be cancelled when that ends"
+        on_note(warning(text, f"then queue it again with `gpuctl retry {JobRef.of(sweep)} --with-dependants`"))
 
 
 def _stand_ins(backend: Backend, dependant: Job, earlier: list[Job], on_note: OnNote) -> list[JobRef] | None:

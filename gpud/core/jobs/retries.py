@@ -69,6 +69,24 @@ def tasks_to_repeat(job: Job, found: Standing, chosen: Sequence[int] | None) -> 
     return list(set(chosen))
 
 
+def warnings(job: Job, found: Standing, tasks: Sequence[int]) -> list[str]:
+    """About other retries of the same work. `tasks` are those that are to run again, if it is a sweep."""
+    if not found.left and (found.retrying or found.mended):
+        how = "is being retried" if found.retrying else "has been retried with success"
+        return [f"what had failed {how} already, and now runs once more"]
+    last_runs = {found.left[task].id: found.left[task] for task in tasks or found.left if task in found.left}
+    changed = [run.id for run in last_runs.values() if _settings(run) != _settings(job)]
+    if not changed:
+        return []
+    newer = max(changed)
+    what = f"this retry has the demand, variables and snapshot of job {job.ref}, and not the changes of job {newer}"
+    return [f"{what}, which ran it last; `gpuctl retry {newer}` would keep those"]
+
+
+def _settings(job: Job) -> object:
+    return job.spec.demand, job.spec.launch
+
+
 def check(job: Job, has_after: bool, has_chosen_tasks: bool) -> None:
     what = f"cannot retry job {job.marked_ref}"
     if job.spec.batch is None:

@@ -16,6 +16,7 @@ class Quota:
         self._turn = asyncio.Lock()
         # A user's long answers are made one at a time. Each kind has a lock, so that `ls` never waits for the disk.
         self.listing, self.showing, self.searching = asyncio.Lock(), asyncio.Lock(), asyncio.Lock()
+        self.retrying = asyncio.Lock()  # so that each retry sees what the one before it has taken on
 
     def check(self) -> None:
         """For large requests, and those with large replies. Starting and ending jobs must go on regardless."""

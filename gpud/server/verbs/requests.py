@@ -127,6 +127,7 @@ class Retry:
     job: int
     task: int | None = None
     after: tuple[Ref, ...] | None = None
+    once: bool = False  # refuse it if other retries have left nothing to mend
     # The rest are changes.
     after_any: tuple[Ref, ...] = ()
     tasks: tuple[int, ...] | None = None  # of a sweep: only these

@@ -111,6 +111,11 @@ async def payload(call: Call, request: requests.Ref) -> replies.Payload:
 
 
 async def retry(call: Call, request: requests.Retry) -> replies.Standing:
+    async with call.connection.quota.retrying:
+        return await _retry(call, request)
+
+
+async def _retry(call: Call, request: requests.Retry) -> replies.Standing:
     job = _own_job(call, request.job, request.task, "retry")
     intake.check_key(request.key)
     if made_before := call.parts.ledger.by_key(call.uid, request.key):
@@ -118,18 +123,21 @@ async def retry(call: Call, request: requests.Retry) -> replies.Standing:
     before = await dependencies.find(call, request.after or (), request.after_any)
     retries.check(job, request.after is not None, request.tasks is not None)
     found = await _standing(job, await _family(call, job))
+    if request.once and not found.left:
+        hint = f"see `gpuctl show {job.marked_id}`"
+        raise Refusal(f"cannot retry job {job.marked_ref}: another retry has got there first", hint)
 
-    def make_spec() -> Spec:
+    def make_spec() -> tuple[Spec, list[str]]:
         tasks = retries.tasks_to_repeat(job, found, request.tasks) if job.sweep else []
-        return retries.spec_for_retry(job, tasks, intake.changes(request), request.limit)
+        spec = retries.spec_for_retry(job, tasks, intake.changes(request), request.limit)
+        return spec, retries.warnings(job, found, tasks)
 
-    spec = _with_changes(await in_thread(make_spec), request, before)
+    spec, warnings = await in_thread(make_spec)
+    spec = _with_changes(spec, request, before)
     spec = replace(spec, key=request.key, user=await call.user())
     stored = request.payload if request.payload is not None else await _stored_payload(call, job, "retry")
     standing = intake.standing_with_warnings(call, await batch.queue(call, spec, stored, before.jobs))
-    if not found.left and (found.retrying or found.mended):
-        how = "is being retried" if found.retrying else "has been retried with success"
-        standing["warnings"].append(f"what had failed {how} already, and now runs once more")
+    standing["warnings"] += warnings
     return standing
 
 

@@ -71,15 +71,15 @@ def test_eleven_fail_in_three_ways_and_are_mended(gpud):
     assert "5  CUDA out of memory" in shown
     assert "all with size=8" in shown
     out_of_memory, bug, too_slow = (shlex.split(line)[1:] for line in shown.splitlines() if "gpuctl retry" in line)
-    assert out_of_memory == ["retry", str(sweep), "--cause", "cuda-oom", "--gpu-mem", "78G"]
+    assert out_of_memory == ["retry", str(sweep), "--cause", "cuda-oom", "--gpu-mem", "78G", "--with-dependants"]
     again = json.loads(ok(*out_of_memory, "--wait", "--json"))
     assert (again["tasks"]["spans"], again["tasks"]["done"]) == ([[150, 154, 1]], 5)
 
     (code / "fast").touch()
-    ok(*too_slow, "--with-dependants", "--wait")
+    ok(*too_slow, "--wait")
     assert not (code / "summary").exists()
     (code / "train.py").write_text(TRAIN)
     (code / "model.py").write_text(MENDED)
-    assert bug[2:] == ["--cause", "KeyError", "--snapshot"]
-    ok(*bug, "--with-dependants", "--wait")
+    assert bug[2:] == ["--cause", "KeyError", "--snapshot", "--with-dependants"]
+    ok(*bug, "--wait")
     assert sorted(map(int, (code / "summary").read_text().split())) == sorted([1, 2, 4, 8] * 50)

@@ -153,3 +153,12 @@ def test_directives_in_a_plain_command_get_a_warning(gpud, write):
         result = gpud.ctl(*arguments)
         assert result.returncode == 0
         assert "job.sh has #SBATCH lines, which are only comments without --script" in result.stderr
+
+
+def test_what_would_go_unnoticed_gets_a_warning(gpud, write):
+    script = write('#!/bin/sh\n#SBATCH -a 0-1 -o same.out\necho "$@"; exit 1\n')
+    first = gpud.ctl("submit", "--wait", "--script", script, "--snapshot")
+    assert "--snapshot goes to job.sh, and not to gpuctl" in first.stderr
+    assert "same.out, and empties it as it starts" in first.stderr
+    write("#!/bin/sh\ntrue\n")
+    assert "job.sh has been edited, but the retry runs it as it was" in gpud.ctl("retry", 1, "--env", "A=b").stderr

@@ -89,3 +89,17 @@ def test_a_copy_stays_while_any_daemon_may_need_it_and_what_a_job_wrote_stays_fo
     assert f"is kept in {kept}" in said
     assert sorted(path.name for path in kept.rglob("*")) == ["files", "model.py", "result.txt"]
     assert (of_waiting / "files/train.py").read_text() == TRAIN
+
+
+def test_a_copy_that_a_power_cut_has_emptied_is_not_run(gpud, project):
+    whole, emptied = (
+        gpud.submit("--snapshot", "--hold", "sh", "run.sh", n, "a b.yaml", cwd=project.root) for n in "12"
+    )
+    copy = snapshot_of(gpud, whole)
+    os.utime(copy / "manifest", (0, 0))  # from before this boot
+    gpud.ok("update", whole, "--unhold")
+    gpud.ok("wait", whole)
+    (copy / "files/train.py").chmod(0o644)
+    (copy / "files/train.py").write_text("")
+    gpud.ok("update", emptied, "--unhold")
+    assert "damaged" in gpud.await_state(emptied, "failed")["reason"]

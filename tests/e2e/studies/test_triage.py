@@ -12,6 +12,7 @@ case {task} in
 1|2) echo 'torch.OutOfMemoryError: CUDA out of memory.' >&2; exit 1;;
 3) echo "ValueError: bad $WORD" >&2; exit 1;;
 esac"""
+OOM_ONCE = "{ mkdir tried 2>/dev/null || exit 0; echo CUDA out of memory; exit 1; }"
 
 
 def shown(gpud, id):
@@ -33,26 +34,45 @@ def test_retries_are_remembered_through_a_restart_and_add_up(gpud):
     assert_refused(gpud.ctl("retry", sweep, "--cause", "ram"), 1, "'cuda-oom', 'ValueError'")
 
     again = gpud.ctl("retry", sweep, "--cause", "valueerror", "--env", "WORD=two", "--with-dependants", "--wait")
-    assert f"job {summary} is not queued again yet: job {sweep} has 2 more tasks to retry" in again.stderr
+    assert f"job {summary} is not queued again yet: job {sweep} has " in again.stderr
     second = int(again.stdout)
     gpud.stop()  # the history has them from here on
     gpud.start()
     assert (shown(gpud, sweep)["retried_as"], shown(gpud, second)["retry_of"]) == ([second], sweep)
     assert groups(gpud, sweep)["ValueError: bad two"] == [f"{second}.3"]
-    assert f"gpuctl retry {second} --cause ValueError\n" in gpud.ok("show", sweep)
+    assert f"gpuctl retry {second} --cause ValueError --with-dependants\n" in gpud.ok("show", sweep)
     assert "WORD=two\n" in gpud.ok("show", second, "--env")
 
     (gpud.folder / "mended").touch()
     gpud.ok("retry", f"{sweep}.1", "--wait")
-    rest, new_summary, new_plot = map(
-        json.loads, gpud.ok("retry", sweep, "--with-dependants", "--wait", "--json").splitlines()
-    )
+    last = gpud.ctl("retry", sweep, "--with-dependants", "--wait", "--json")
+    assert f"not the changes of job {second}, which ran it last" in last.stderr
+    rest, new_summary, new_plot = map(json.loads, last.stdout.splitlines())
     assert rest["tasks"]["spans"] == [[2, 3, 1]]
-    assert (new_summary["retry_of"], new_summary["after"]) == (summary, [rest["id"]])
-    assert (new_plot["after"], new_plot["state"]) == ([new_summary["id"]], "done")
+    assert (new_summary["retry_of"], new_plot["retry_of"]) == (summary, plot)
+    assert rest["ended"] <= new_summary["started"] < new_summary["ended"] <= new_plot["started"]
     assert "3 tasks did not succeed: 3 mended by a retry" in gpud.ok("show", sweep)
     assert_refused(gpud.ctl("retry", sweep, "--with-dependants"), 1, "nothing of it is left")
     assert "has been retried with success already" in gpud.ctl("retry", sweep).stderr
+
+
+def test_a_dependant_of_a_sweep_that_is_mended_as_it_runs_is_not_forgotten(gpud):
+    sweep = gpud.start(2).gated(
+        "--array", "0-1", "--share", "--gpu-mem", "1G", script=f"[ {{task}} = 0 ] && {OOM_ONCE}"
+    )
+    plot = gpud.submit("--after", sweep, "true")
+    until(lambda: gpud.job(sweep)["tasks"]["failed"])
+    early = gpud.ctl("retry", sweep, "--cause", "oom", "--with-dependants", "--wait")
+    assert f"job {plot} waits for job {sweep}, and will be cancelled" in early.stderr
+    gpud.open_gate(shown(gpud, f"{sweep}.1")["id"])
+    gpud.await_state(plot, "cancelled")
+    assert f"`gpuctl retry {sweep} --with-dependants` queues it again" in " ".join(gpud.ok("show", sweep).split())
+
+    both = [gpud.spawn("retry", sweep, "--with-dependants", "--wait") for _ in range(2)]
+    assert sorted(each.wait() for each in both) == [0, 1]
+    (again,) = shown(gpud, plot)["retried_as"]
+    assert gpud.job(again)["state"] == "done"
+    assert "another retry" in gpud.call("retry", key="late", job=plot, after=[], once=True)["error"]["message"]
 
 
 def test_max_failures_holds_a_sweep_until_it_is_let_go(gpud):
