@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
-from gpuctl.protocol import grids, mentions, replies, templates
+from gpuctl.protocol import grids, mentions, replies
 from gpuctl.protocol.units import readable
 from gpud.core.bookings import phases
 from gpud.core.forecast.waits import Wait, Waits
@@ -15,7 +15,7 @@ from gpud.core.state import lifecycle
 from gpud.core.state.model import AuditEvent, Gpu, GpuProcess, Job, Lease, LeasedGpu, Stint
 from gpud.core.state.table import Table
 from gpud.host.process import procfs
-from gpud.server import suspension_views
+from gpud.server import log_paths, suspension_views
 
 MAX_UNSUCCESSFUL = 100
 
@@ -80,44 +80,6 @@ def standing(table: Table, job: Job) -> replies.Standing:
         "kept": table.unwritable is None,
     }
     return mentions.to_wire(view, "reason")
-
-
-def log_path(job: Job) -> bytes | None:
-    """A sweep's keeps the placeholders in which its tasks differ."""
-    batch = job.spec.batch
-    if batch is None:
-        return None
-    if not batch.own_log:
-        return _filled_path(job, batch.log)
-    ending = b".{task}" if job.sweep else b""
-    if batch.params or (job.sweep and job.sweep.axes):
-        ending += templates.fill_path(b".{params}", _values_for_paths(job))
-    return batch.log + job.ref.encode() + ending + b".log"
-
-
-def error_log_path(job: Job) -> bytes | None:
-    batch = job.spec.batch
-    return _filled_path(job, batch.error_log) if batch and batch.error_log else None
-
-
-def _filled_path(job: Job, path: bytes) -> bytes:
-    assert job.spec.batch
-    if not job.spec.batch.fills_logs:
-        return templates.fill(path, templates.of_task(job.task, {}))
-    return templates.fill_path(path, _values_for_paths(job) | templates.of_task(job.task, job.params))
-
-
-def _values_for_paths(job: Job) -> dict[bytes, bytes]:
-    values = {b"sweep": b"%d" % (job.parent or job.id), b"host": os.fsencode(host())}
-    if job.sweep:
-        return values
-    program = os.path.basename(job.spec.command[0]) if job.spec.command else b""
-    return values | {
-        b"id": job.ref.encode(),
-        b"job": b"%d" % job.id,
-        b"name": job.spec.name.encode() if job.spec.name else program,
-        b"params": b",".join(name.encode() + b"=" + value for name, value in job.params.items()),
-    }
 
 
 def terminal_name(job: Job) -> str | None:
@@ -212,7 +174,7 @@ def demand_of(table: Table, job: Job) -> replies.Demand:
 def _job(table: Table, job: Job, viewer: int) -> replies.Job:
     spec, batch, lease = job.spec, job.spec.batch, job.lease
     is_own = viewer == spec.uid
-    log, error_log = (log_path(job), error_log_path(job)) if is_own else (None, None)
+    log, error_log = (log_paths.of_output(job), log_paths.of_errors(job)) if is_own else (None, None)
     gpus = sorted(index for task in table.state.members(job) for index in task.indices) if job.sweep else job.indices
     stints, usage = _stints(job), table.usage_of(job)
     gpu_seconds = job.progress.gpu_seconds if job.progress else sum(stint.gpu_seconds for stint in stints)

@@ -140,3 +140,15 @@ def test_a_host_that_is_down_or_hangs_is_unknown_and_left_out(pool, fault):
     assert result.stdout == "a:1,c:1\n"
     assert result.stderr.count("\n") == result.stderr.count("cannot reach b") == 1
     assert_refused(pool.ctl("run", "--on", "b", "true", patience=25), 125, "cannot reach b")
+
+
+def test_a_grid_is_spread_and_its_failures_are_retried_by_cause(pool):
+    script = '[ -n "$MENDED" ] || [ {n} != 4 ] || { echo KeyError: 4; exit 1; }; echo {n} {word} >>ran'
+    grid = ["--param", "n=0-4", "--param", "word=a  b", "sh", "-c", script]
+    parts = pool.out("submit", "--on", "lab", *grid)
+    assert len(parts.split(",")) == 3
+    assert pool.ctl("wait", parts).returncode == 1
+    assert "gpuctl retry c:1 --cause KeyError" in pool.out("show", parts)
+    assert pool.out("retry", parts, "--cause", "keyerror", "--env", "MENDED=1", "--wait") == "c:3"
+    assert sorted(pool.path("/home/alice/ran").read_text().splitlines()) == [f"{n} a  b" for n in range(5)]
+    assert "n=4 word='a  b'" in pool.out("history", "c:last")

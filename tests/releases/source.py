@@ -10,7 +10,11 @@ from tests.support.harness import need, need_program
 
 ROOT = Path(__file__).parents[2]
 CACHE = ROOT / "build/releases"
-COMMITS = {"0.1.0": "d5f1b39dc72cc23797b4ae31a30520cdf770473a", "0.2.0": "7ed40af8ac7fff001cdb466030db505f8a30f516"}
+COMMITS = {
+    "0.1.0": "d5f1b39dc72cc23797b4ae31a30520cdf770473a",
+    "0.2.0": "7ed40af8ac7fff001cdb466030db505f8a30f516",
+    "0.3.0": "f9ea8a0a98720ae425d68ef9cdf54c516f17261d",
+}
 VERSION = "0.1.0"  # the default
 PYTHON_PACKAGES = ("gpuctl", "gpud")
 

@@ -18,7 +18,7 @@ from gpud.core.state import lifecycle
 from gpud.core.state.model import Job
 from gpud.host.process import procfs
 from gpud.host.spawn import as_user
-from gpud.server import views
+from gpud.server import log_paths, views
 from gpud.server.ledger import Ledger
 from gpud.server.workers.enforcer import Enforcer
 from gpud.server.workers.tasks import Spawn
@@ -160,11 +160,11 @@ class Launcher:
             "task": job.task,
             "command": job.spec.command,
             "cwd": job.spec.cwd,
-            "log": views.log_path(job),
+            "log": log_paths.of_output(job),
             "own_log": job.spec.batch.own_log,
             "terminal": views.terminal_name(job),
             "steps": True,
-            "error_log": views.error_log_path(job),
+            "error_log": log_paths.of_errors(job),
             "overwrite": job.spec.batch.overwrite and job.attempt == 1,
             "name": job.spec.name,
             "sweep": job.parent,

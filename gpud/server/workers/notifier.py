@@ -14,7 +14,7 @@ from gpud.core.state.model import Job, Notification
 from gpud.host.process import procfs
 from gpud.host.spawn import as_user
 from gpud.host.threads import in_thread
-from gpud.server import views
+from gpud.server import log_paths, views
 from gpud.server.ledger import Ledger
 from gpud.server.workers.launcher import stored_order
 from gpud.server.workers.tasks import Spawn
@@ -78,8 +78,8 @@ class Notifier:
         has_run = bool(logged.stints)  # a sweep never has, and an attempt that has only just started does not count
         log = None
         if has_run and notification.occasion != "start":
-            errors = None if logged.state == "done" else views.error_log_path(logged)
-            log = errors or views.log_path(logged)
+            errors = None if logged.state == "done" else log_paths.of_errors(logged)
+            log = errors or log_paths.of_output(logged)
         title = f"gpu-courier job {job.id}"
         return {**codec.dump(notification), "title": title, "job": view, "log": log, "now": procfs.now().wall}
 

@@ -62,6 +62,19 @@ def test_an_old_daemon_refuses_what_is_new_and_its_jobs_get_the_new_fields(gpud)
     assert 3500 < job["time_left"] <= 3600
 
 
+def test_the_daemon_before_studies_refuses_them_and_takes_a_job_from_a_repository(gpud):
+    use_code(gpud, client=source.ROOT, daemon=source.get("0.3.0"))
+    gpud.start(1).run(
+        ["sh", "-ec", "git init -q; git -c user.name=t -c user.email=t@localhost commit --allow-empty -m 1"]
+    )
+    failed = gpud.ctl("submit", "--wait", "--json", "false")
+    assert (failed.returncode, json.loads(failed.stdout)["commit"]) == (1, None)
+    assert "exit status 1" in gpud.ok("show", 1)
+    assert gpud.ok("retry", 1) == "2\n"
+    for new in ("submit --param a=1 echo {a}", "submit -o {id} true", "retry 1 --ram 1M", "update 2 -n 0", "show last"):
+        assert_refused(gpud.ctl(*new.split()), 1, "gpud is too old", "upgrade")
+
+
 def test_leases(mixed):
     held = mixed.hold("-n", 2, "--time", "1h", "--name", "first")
     waiter = mixed.queue("sh", "-c", "echo $GPUD_GPUS; exit 5")
