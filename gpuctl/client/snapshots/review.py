@@ -8,7 +8,8 @@ from gpuctl.client import programs
 from gpuctl.client.commands import commandline, launchers
 from gpuctl.client.notes import Note, warning
 from gpuctl.client.snapshots import command, kinds, roles, shell_text, shell_words, store
-from gpuctl.client.snapshots.listing import IGNORE_FILE, Tree, shown
+from gpuctl.client.snapshots.copiers import Copiers
+from gpuctl.client.snapshots.listing import IGNORE_FILE, Tree, shown, some_of
 from gpuctl.protocol.wire import Refusal
 
 _START_ELSEWHERE = b"sudo doas su runuser ssh docker podman sbatch systemd-run".split()
@@ -30,6 +31,7 @@ class Review:
         for name, found in tree.files.items():
             if kinds.may_be_shell_script(name, found.st_mode):
                 self._scripts.setdefault(os.path.basename(name), []).append(name)
+        self._copiers = Copiers(tree, folder)
         self._warnings: dict[str, Note] = {}
         self.named: dict[bytes, None] = {}  # the frozen files that the command names, in their order
         self.pythons: dict[bytes, None] = {}  # the programs that may be a Python, or have one in their #! line
@@ -95,8 +97,19 @@ class Review:
                 self.of_text(argv[at], "the shell's text")
             elif role == roles.RUN:
                 self._of_script(os.path.basename(argv[at]))
-        if path and not self._sees_the_snapshot(inner, path):
+        if targets := self._copiers.frozen_targets(inner):
+            text = f"{shown(inner[0])} copies onto {some_of(targets)}, but the job still reads the frozen files there"
+            self._warn(text, "name what the job makes in .gitignore or .gpudignore")
+        if sources := self._copiers.live_sources(inner):
+            self._warn_of_live_copy(inner, sources)
+        elif path and not self._sees_the_snapshot(inner, path):
             self._of_foreign_arguments(argv, len(argv) - len(inner), found)
+
+    def _warn_of_live_copy(self, argv: list[bytes], sources: list[bytes]) -> None:
+        for word in sources:
+            self.named.pop(self._name_of(word) or b"", None)
+        text = f"`{shown(b' '.join(argv))}` copies files as they are when the job runs, so that copy is not frozen"
+        self._warn(text, 'run your code in its own folder, or copy it from "$GPUD_SNAPSHOT"/files')
 
     def _of_script(self, last_part: bytes) -> None:
         for name in self._scripts.pop(last_part, ()):

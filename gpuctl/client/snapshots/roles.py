@@ -10,8 +10,23 @@ import re
 from gpuctl.client.commands import commandline, launchers
 from gpuctl.client.snapshots import kinds
 
-# The first three are also the verbs of in_job/locate.sh.
-RUN, READ, WRITE, SHELL_TEXT = b"run", b"read", b"write", b"text"
+# The first four are also the verbs of in_job/locate.sh. An edit is a write that keeps some of what the file had.
+RUN, READ, WRITE, EDIT, SHELL_TEXT = b"run", b"read", b"write", b"edit", b"text"
+START_OTHERS = (b"xargs", b"find", b"parallel")
+# Programs that read each operand, with their options that take a value.
+FILTERS = {
+    b"cat": b"",
+    b"comm": b"",
+    b"cut": b"-b -c -d -f --bytes --characters --delimiter --fields --output-delimiter",
+    b"join": b"-1 -2 -a -e -j -o -t -v",
+    b"nl": b"-b -d -f -h -i -l -n -s -v -w",
+    b"paste": b"-d --delimiters",
+    b"shuf": b"-i -n -o --head-count --output --random-source",
+    b"sort": b"-k -o -S -t -T --key --output --field-separator",
+    b"tac": b"-s --separator",
+    b"uniq": b"-f -s -w",
+    b"wc": b"",
+}
 OTHER_INTERPRETERS = b"Rscript julia node perl ruby lua php octave fish csh tcsh".split()
 _READ_THEIR_LAST_WORD = b"awk grep head jq sed tail yq".split()
 _SETTINGS_OPTION = re.compile(rb"-c|--?(?:cfg|conf|config|params|settings)(?:[-_](?:file|path))?")
@@ -59,23 +74,62 @@ def _of_arguments(argv: list[bytes]) -> dict[int, bytes]:
     return found
 
 
+def operands(argv: list[bytes], with_value: bytes = b"") -> list[int]:
+    """The indexes of the words that are neither options nor their values. Options may come anywhere."""
+    found, is_value = [], False
+    for at, word in enumerate(argv[1:], 1):
+        if is_value:
+            is_value = False
+        elif word.startswith(b"-") and word != b"-":
+            is_value = not commandline.split_options([word, b"value"], with_value)[1]
+        else:
+            found.append(at)
+    return found
+
+
 def _of_file_tool(argv: list[bytes]) -> dict[int, bytes]:
     name = commandline.program(argv)
-    operands = [at for at, word in enumerate(argv) if at and not word.startswith(b"-")]
+    files = operands(argv, FILTERS.get(name, b""))
     letters = b"".join(word for word in argv if word.startswith(b"-") and not word.startswith(b"--"))
-    if not operands:
+    if not files:
         return {}
     if name in (b"sed", b"yq") and (b"i" in letters or any(word.startswith(b"--in") for word in argv)):
-        return dict.fromkeys(operands, WRITE)
-    if name in (b"tee", b"mv", b"rm"):
-        return dict.fromkeys(operands, WRITE)
+        return dict.fromkeys(files, EDIT)
+    if name == b"tee" and (b"a" in letters or b"--append" in argv):
+        return dict.fromkeys(files, EDIT)
+    if name in (b"tee", b"rm"):
+        return dict.fromkeys(files, WRITE)
+    if name == b"mv":
+        return dict.fromkeys(files[:-1], EDIT) | {files[-1]: WRITE}
     if name == b"cp" and set(letters) <= set(b"-afprRv") and not any(word.startswith(b"--") for word in argv):
-        return dict.fromkeys(operands[:-1], READ) | {operands[-1]: WRITE}
-    if name == b"cat":
-        return dict.fromkeys(operands, READ)
-    if name in _READ_THEIR_LAST_WORD and (len(operands) > 1 or name in (b"head", b"tail")):
-        return {operands[-1]: READ}
+        # A folder is copied live, and files that go with it must be of the same time.
+        may_copy_folder = not set(letters).isdisjoint(b"arR") and not all(_is_file(argv[at]) for at in files[:-1])
+        return dict.fromkeys([] if may_copy_folder else files[:-1], READ) | {files[-1]: WRITE}
+    if name in FILTERS:
+        return _of_filter(argv, files, letters)
+    if name in _READ_THEIR_LAST_WORD and (len(files) > 1 or name in (b"head", b"tail")):
+        return {files[-1]: READ}
     return {}
+
+
+def _is_file(word: bytes) -> bool:
+    """As far as its name tells."""
+    return word.endswith((*kinds.CODE_SUFFIXES, b".json", b".txt")) or kinds.is_settings(word)
+
+
+def _of_filter(argv: list[bytes], files: list[int], letters: bytes) -> dict[int, bytes]:
+    name, found = commandline.program(argv), dict.fromkeys(files, READ)
+    if name == b"shuf" and (b"e" in letters or b"--echo" in argv):
+        return {}  # its operands are the lines themselves
+    if name == b"uniq":
+        return found | dict.fromkeys(files[1:], WRITE)
+    if name in (b"sort", b"shuf"):
+        for at, word in enumerate(argv):
+            if word.startswith(b"--output=") or re.fullmatch(rb"-[a-z]*o|--output", argv[at - 1]):
+                # A file that is sorted onto itself must keep the lines that were added since the submit.
+                same = [other for other in files if argv[other] == word[option_length(word) :]]
+                found |= dict.fromkeys([at, *same], EDIT if same else WRITE)
+    return found
 
 
 def _settings(argv: list[bytes]) -> dict[int, bytes]:

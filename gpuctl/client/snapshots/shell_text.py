@@ -20,15 +20,19 @@ from gpuctl.client.snapshots import kinds, roles, shell_words
 from gpuctl.client.snapshots.listing import Tree
 from gpuctl.client.snapshots.shell_words import Word
 
-VERSION = b"1"  # it is part of a snapshot's digest, so raise it when scripts are adapted in another way
+VERSION = b"2"  # it is part of a snapshot's digest, so raise it when scripts are adapted in another way
 LOCATE = b"/python/_gpud_snapshot/locate.sh"
 _OUR_PATH = b'"$GPUD_SNAPSHOT"/python'
 _ASSIGNMENT = re.compile(rb"[A-Za-z_]\w*(?:\[[^]]*\])?\+?=")
 _SETS_PYTHON_PATH = re.compile(rb"""(["']?)PYTHONPATH=""")
-_TAKE_ASSIGNMENTS = (b"export", b"declare", b"typeset", b"readonly", b"local", b"env")
-_MAY_RESET_PYTHON_PATH = (b"source", b".", b"unset", b"module", b"ml", b"conda", b"eval")
+_TAKE_ASSIGNMENTS = (b"export", b"declare", b"typeset", b"readonly", b"local", b"env", b"time", *roles.START_OTHERS)
+_MAY_RESET_PYTHON_PATH = (b"source", b".", b"module", b"ml", b"conda", b"eval")
 _SEVERAL_WORDS = re.compile(rb"\$\{?[@*]|\[[@*]\]|[<>]\(|\{[^{}]*(?:,|\.\.)[^{}]*\}")
-_REDIRECTS = (b"<", b">", b">|", b"&>", b">>", b"&>>", b"<>")
+_REDIRECTS = {
+    b"<": roles.READ,
+    **dict.fromkeys((b">", b">|", b"&>"), roles.WRITE),
+    **dict.fromkeys((b">>", b"&>>", b"<>"), roles.EDIT),
+}
 _PLAIN_PYTHON = re.compile(rb"python[\d.]* [^;&|$`<>()\n]*")
 
 Edit = tuple[int, int, bytes]  # what lies between two places is replaced
@@ -107,7 +111,7 @@ def _edits(parsed: shell_words.Parsed, names: Names) -> list[Edit]:
         # Looking up a computed name takes milliseconds, which a loop that adds lines to a log would feel.
         is_computed = _is_computed(word.bare) and not operator.endswith(b">>")
         if operator in _REDIRECTS and (is_computed or names.has(word.bare)):
-            edits += _locate_target(word, roles.READ if operator == b"<" else roles.WRITE)
+            edits += _locate_target(word, _REDIRECTS[operator])
     return edits
 
 
@@ -121,10 +125,24 @@ def _keep_python_path(words: list[Word], may_be_reset: bool) -> list[Edit]:
             is_empty = word.bare == b"PYTHONPATH="
             new = b"PYTHONPATH=" + _OUR_PATH + (b"" if is_empty else b":") + found[1]
             edits.append((word.start, word.start + found.end(), new))
-    # After an assignment, `time` would not be the shell's keyword.
-    if may_be_reset and not edits and chain and roles.starts_python(chain[-1]) and command[0].text != b"time":
-        edits.append((command[0].start, command[0].start, b"PYTHONPATH=%s${PYTHONPATH:+:$PYTHONPATH} " % _OUR_PATH))
-    return edits
+    if edits or not chain:
+        return edits
+    if chain[0][0] == b"unset" and b"PYTHONPATH" in chain[0]:
+        # With `eval` it stays one command, whatever stands around it.
+        start, end = command[0].start, command[-1].end
+        return [(start, start, b"eval "), (end, end, b" '; export PYTHONPATH=%s'" % _OUR_PATH)]
+    if not (may_be_reset and _may_start_python(chain[-1])):
+        return []
+    assignment = b'PYTHONPATH=%s"${PYTHONPATH:+:$PYTHONPATH}" ' % _OUR_PATH
+    if command[0].text == b"time":
+        # bash's keyword may not follow an assignment, and the program that sh runs for it takes none.
+        start = command[-len(chain[1])].start
+        return [(start, start, b"env " + assignment)]
+    return [(command[0].start, command[0].start, assignment)]
+
+
+def _may_start_python(argv: list[bytes]) -> bool:
+    return roles.starts_python(argv) or commandline.program(argv) in (*roles.START_OTHERS, *commandline.POSIX_SHELLS)
 
 
 def _locate_words(command: list[Word], names: Names) -> list[Edit]:
@@ -150,7 +168,8 @@ def _may_be_frozen(argv: list[bytes], at: int, role: bytes) -> bool:
     if role == roles.RUN:
         is_program = any(len(argv) - len(inner) == at for inner in commandline.chain(argv))
         return not is_program or last.endswith(kinds.CODE_SUFFIXES)
-    return _is_computed(last) and (commandline.program(argv) == b"cat" or kinds.is_settings(last))
+    is_surely_a_file = role == roles.EDIT or commandline.program(argv) in (b"cp", *roles.FILTERS)
+    return _is_computed(last) and (is_surely_a_file or kinds.is_settings(last))
 
 
 def _is_computed(path: bytes) -> bool:

@@ -38,6 +38,9 @@ def install() -> None:
 def _copy_to_read(path: object) -> str | None:
     name = view.frozen_file(path)
     if name is None:
+        settings = view.name_of_settings(path)
+        if settings is not None and view.is_new(settings):
+            view.say(f"{settings[1:]} is not in the snapshot, so it is read as it is now")
         return None
     # Code is expected to change. Another file may be a result that was taken for a setting.
     if name not in _compared and not name.endswith(".py"):
@@ -58,8 +61,11 @@ def _has_changed(name: str) -> bool:
         return True
 
 
-def _before_writing(path: object) -> None:
-    name = view.copied_file(path) or view.name_of_source(path)
+def _before_writing(path: object, keeps_content: bool) -> None:
+    frozen = view.frozen_file(path) if keeps_content else None
+    if frozen is not None and _has_changed(frozen):
+        view.say(f"{frozen[1:]} has changed since the job was submitted, and the job edits it as it is now")
+    name = view.copied_file(path) or view.name_of_source(path) or view.name_of_settings(path)
     if name is not None:
         view.mark_written(name)
     _restore_folder_above(path)
@@ -76,7 +82,7 @@ def _open(original: Any, file: Any, mode: Any = "r", *arguments: Any, **keywords
     has_opener = len(arguments) > 5 or keywords.get("opener")
     if not has_opener and isinstance(mode, str):
         if not set(mode) <= set("rbtU"):
-            _before_writing(file)
+            _before_writing(file, keeps_content="w" not in mode)
         elif _copy_to_read(file):
             keywords["opener"] = os.open  # so that the file's `name` stays the real path
     return original(file, mode, *arguments, **keywords)
@@ -89,7 +95,7 @@ def _open_code(original: Any, path: Any) -> Any:
 def _os_open(original: Any, path: Any, flags: Any, *arguments: Any, **keywords: Any) -> Any:
     if keywords.get("dir_fd") is None:
         if flags & _WRITING_FLAGS:
-            _before_writing(path)
+            _before_writing(path, keeps_content=not flags & os.O_TRUNC)
         else:
             path = _copy_to_read(path) or path
     return original(path, flags, *arguments, **keywords)
@@ -151,12 +157,12 @@ def _remove(original: Any, path: Any, *, dir_fd: Any = None) -> None:
 
 
 def _truncate(original: Any, path: Any, length: Any) -> Any:
-    _before_writing(path)
+    _before_writing(path, keeps_content=length > 0)
     return original(path, length)
 
 
 def _rename(original: Any, src: Any, dst: Any, **keywords: Any) -> Any:
     if not keywords:
-        _before_writing(src)
-        _before_writing(dst)
+        _before_writing(src, keeps_content=True)
+        _before_writing(dst, keeps_content=False)
     return original(src, dst, **keywords)

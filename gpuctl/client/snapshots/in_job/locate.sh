@@ -3,6 +3,7 @@
 #   locate.sh read PATH...       prints each path, or that of its copy if it is frozen
 #   locate.sh run PATH WORD...   the same for one path, but a shell script's copy is the adapted one
 #   locate.sh write PATH...      prints each path, and notes that the file is to be read live from now on
+#   locate.sh edit PATH...       the same, for a write that starts from what the live file has
 #   locate.sh exec USES WORD...  executes the command. USES, such as 1=run,3=read, says which words are such paths
 snapshot=${0%/python/*}
 written=${snapshot%/*}/written
@@ -26,12 +27,19 @@ is_written() {
     [ -f "$written$name" ] && [ "$(date -r "$written$name" +%s%N)" -ge "${GPUD_SNAPSHOT_TIME:-0}" ]
 }
 
+has_changed() {
+    ! cmp -s -- "$snapshot/files$name" "$root$name"
+}
+
 # Sets $found.
 find_for() {
     found=$2
     if ! is_copied "$2"; then
         [ "$1" != run ] || report_live "$2"
-    elif [ "$1" = write ]; then
+    elif [ "$1" = write ] || [ "$1" = edit ]; then
+        if [ "$1" = edit ] && ! is_written && has_changed; then
+            echo "gpud: ${name#/} has changed since the job was submitted, and the job edits it as it is now" >&2
+        fi
         mkdir -p -- "$written${name%/*}" && : >"$written$name"
     elif is_written; then
         :
@@ -39,7 +47,7 @@ find_for() {
         found=$snapshot/shell$name
     else
         found=$snapshot/files$name
-        if [ "$1" = read ] && ! cmp -s -- "$found" "$root$name"; then
+        if [ "$1" = read ] && has_changed; then
             echo "gpud: ${name#/} has changed since the job was submitted, and is read as it was then" >&2
         fi
     fi

@@ -17,6 +17,8 @@ WRITTEN = os.path.dirname(SNAPSHOT) + "/written"
 ROOT = os.readlink(SNAPSHOT + "/source")
 SUBMITTED = int(os.environ.get("GPUD_SNAPSHOT_TIME") or 0)  # in nanoseconds, by the clock of the snapshot's disk
 _SOURCE_SUFFIXES = (".py", ".yaml", ".yml")
+_SETTINGS_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
+_SETTINGS_WORDS = ("conf", "cfg", "setting", "param")  # one is in the path of a JSON file that has settings
 _MAX_REMEMBERED = 10_000
 _MAX_LINKS = 40  # in one path, as in Linux
 
@@ -126,6 +128,13 @@ def name_of_source(path: object) -> str | None:
     return name if name and name.endswith(".py") else None
 
 
+def name_of_settings(path: object) -> str | None:
+    """As `_name_of`, for a file of settings."""
+    name = _name_of(path) or ""
+    is_json = name.endswith(".json") and any(word in name.lower() for word in _SETTINGS_WORDS)
+    return name if is_json or name.endswith(_SETTINGS_SUFFIXES) else None
+
+
 def copied_file(path: object) -> str | None:
     """The file's name in the snapshot, such as "/src/train.py". None if it was not copied."""
     name = _name_of(path)
@@ -182,9 +191,13 @@ def frozen_names(folder: str) -> list[str]:
 
 
 def is_new_source(path: str) -> bool:
-    """Whether it is a Python file that is not in the snapshot, and was saved after the submit, not by a job."""
     name = name_of_source(path)
-    if name is None or copied_file(path) or _is_written(name):
+    return name is not None and is_new(name)
+
+
+def is_new(name: str) -> bool:
+    """Whether the file is not in the snapshot, and was saved after the submit, not by a job."""
+    if status(FILES + name) or _is_written(name):
         return False
-    found = status(path)
+    found = status(ROOT + name)
     return found is not None and found.st_mtime_ns > SUBMITTED
