@@ -75,7 +75,9 @@ def suspended_state(gpud, kept):
     gpud.new_boot_id()
     gpud.prefix += [sys.executable, "-c", SNAPSHOTTING + SERVE]
     site.start()
-    command = f"[ $GPUD_ATTEMPT = 1 ] && exec {shlex.join(site.gated_command())}; exit 7"
+    # In a file, so that the checkout's path is not stored.
+    (gpud.folder / "job.sh").write_text(f"exec {shlex.join(site.gated_command())}\n")
+    command = f"[ $GPUD_ATTEMPT = 1 ] && exec sh {gpud.folder}/job.sh; exit 7"
     job = Job(site, gpud.submit(*PLAIN, "--suspendable", "--idle", "1h", "sh", "-c", command), uid=0)
     until(lambda: job.view()["state"] == "running" and not job.view()["cannot_suspend"], "its CUDA process")
     job.suspend()
