@@ -29,7 +29,7 @@ _NEW_OPTIONS = {
     "hold": "--hold",
     "error_log": "--error",
     "overwrite": "--overwrite",
-    "fills_logs": "that placeholder in --output or --name",
+    "fills_logs": "a grid, a script or that placeholder",
     "snapshot": "--snapshot",
 }
 

@@ -60,7 +60,7 @@ def await_nothing_left(gpud):
 
 def test_two_kernels_get_two_gpus_and_work_as_any_kernel_does(gpud):
     name = install(gpud.start(2), "--env", "WORD=a b")
-    first = Notebook(gpud, name, env={"JPY_SESSION_NAME": "/work/plots.ipynb"})
+    first = Notebook(gpud, name, env={"JPY_SESSION_NAME": "/project/plots.ipynb"})
     assert first.run(WHERE) == ("1 0\n", "")
     second = Notebook(gpud, name, env={"MANAGER_OPTIONS": json.dumps({"transport_encryption": "required"})})
     assert second.run(WHERE) == ("2 1\n", "")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 
 from gpuctl.client import linux, programs
-from gpuctl.client.batch import logpath, revision
+from gpuctl.client.batch import logpath, payloads
 from gpuctl.client.commands import cautions, commandline, inheritance
-from gpuctl.protocol import smallpack, templates, wire
-from gpuctl.protocol.units import format_size, readable
+from gpuctl.protocol import templates
+from gpuctl.protocol.units import readable
 from gpuctl.protocol.wire import Refusal
 
 TYPE_CHECKING = False
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from gpuctl.client.notes import Note, OnNote
     from gpuctl.protocol.replies import Message
 
-MAX_PAYLOAD = wire.MAX_REQUEST - (1 << 19)
 SAMPLED_LINES = 50  # the first lines of a --file stand for all in warnings and thread counts
 _OF_THIS_PROCESS = ("/dev/std", "/dev/tty", "/dev/fd/", "/proc/self/")
 
@@ -145,7 +144,7 @@ def prepare(request: JobRequest, lines: bytes | None, spans: Spans | None, on_no
     cpus = sorted(os.sched_getaffinity(0))
     payload = {"environment": environment, "cpus": cpus, "threads_for": request.cpus, **work, **contact}
     log = os.path.join(folder, os.fsencode(request.output)) if request.output else logpath.prefix(environment)
-    code = record_code(payload, fields["command"], folder, request.snapshot, on_note)
+    code = payloads.record_code(payload, fields["command"], folder, request.snapshot, on_note)
     batch = {
         "log": log,
         "own_log": not request.output,
@@ -158,57 +157,18 @@ def prepare(request: JobRequest, lines: bytes | None, spans: Spans | None, on_no
     }
     newer = {
         "begin": request.begin,
+        "fills_logs": _fills_logs(request) or request.script,  # an older daemon must not take a script for a command
         "hold": request.hold,
         "error_log": request.error and os.path.join(folder, os.fsencode(request.error)),
         "overwrite": request.overwrite,
-        "fills_logs": _fills_logs(request) or request.script,  # an older daemon must not take a script for a command
         "snapshot": code["snapshot"],
     }
     batch |= {name: value for name, value in newer.items() if value}  # an older daemon refuses even a default
     if code["commit"]:
         batch |= {"commit": code["commit"], "dirty": code["dirty"]}
     after, after_any = [ref.fields() for ref in request.after], [ref.fields() for ref in request.after_any]
-    return fields | {"cwd": folder, "batch": batch, "payload": packed(payload), "after": after, "after_any": after_any}
-
-
-def packed(payload: Message) -> bytes:
-    data = smallpack.packb(payload)
-    if len(data) > MAX_PAYLOAD:
-        why = f"its commands and environment come to {format_size(len(data))}"
-        raise Refusal(f"cannot submit the job: {why}", f"the limit is {format_size(MAX_PAYLOAD)}; split it up", "usage")
-    return data
-
-
-def record_code(payload: Message, command: list[bytes], folder: bytes, snapshot: bool, on_note: OnNote) -> Message:
-    """Note in the payload which code the job is to run. Returns its `commit`, `dirty` and `snapshot`."""
-    payload["revision"] = found = revision.read(folder, payload["environment"])
-    if snapshot:
-        payload["snapshot"] = _snapshot(payload, payload.get("command") or command, folder, on_note)
-    return {
-        "commit": found and found["commit"],
-        "dirty": found and found["dirty"],
-        "snapshot": payload["snapshot"]["path"] if snapshot else None,
-    }
-
-
-def _snapshot(payload: Message, command: list[bytes], folder: bytes, on_note: OnNote) -> Message:
-    """The keeper puts its `work` over the payload's, and its `environment` over the job's."""
-    from gpuctl.client.batch import tasklines
-    from gpuctl.client.snapshots import freezing
-    from gpuctl.protocol import sweep_rules
-
-    work: Message
-    if "lines" in payload:
-        texts = tasklines.unpack(payload["lines"], 0, sweep_rules.MAX_TASKS)
-        frozen = freezing.freeze(folder, [], payload["environment"], texts, on_note)
-        work = {"lines": tasklines.pack(frozen["shell_texts"])}
-    elif "script" in payload:
-        frozen = freezing.freeze(folder, command[1:], payload["environment"], [payload["script"]["text"]], on_note)
-        work = {"script": payload["script"] | {"text": frozen["shell_texts"][0]}}
-    else:
-        frozen = freezing.freeze(folder, command, payload["environment"], None, on_note)
-        work = {"command": frozen["command"]}
-    return {"path": frozen["path"], "environment": frozen["environment"], "work": work}
+    fields["payload"] = payloads.packed(payload)
+    return fields | {"cwd": folder, "batch": batch, "after": after, "after_any": after_any}
 
 
 def _fills_logs(request: JobRequest) -> bool:

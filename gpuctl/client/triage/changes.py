@@ -5,7 +5,7 @@ from typing import Any
 
 from gpuctl.client import options
 from gpuctl.client.backend import Backend
-from gpuctl.client.batch import submitting
+from gpuctl.client.batch import payloads
 from gpuctl.client.job_request import JobRef, JobRequest
 from gpuctl.client.notes import OnNote, warning
 from gpuctl.protocol import smallpack
@@ -69,11 +69,11 @@ def of_retry(backend: Backend, job: Job, values: dict[str, Any], on_note: OnNote
     if "script" in payload and not backend.target:
         _warn_of_edited_script(job, os.path.join(payload["script"]["submit_folder"], stored["command"][0]), on_note)
     if has_new_code:
-        fields["code"] = submitting.record_code(payload, stored["command"], stored["cwd"], request.snapshot, on_note)
+        fields["code"] = payloads.record_code(payload, stored["command"], stored["cwd"], request.snapshot, on_note)
     elif both := dict(request.env).keys() & payload.get("snapshot", {}).get("environment", {}).keys():
         why = "its snapshot sets that variable"
         raise Refusal(f"cannot change {os.fsdecode(min(both))}: {why}", "add --snapshot, for a new one", "usage")
-    return fields | {"payload": submitting.packed(payload)}
+    return fields | {"payload": payloads.packed(payload)}
 
 
 def _warn_of_edited_script(job: Job, path: bytes, on_note: OnNote) -> None:

@@ -47,6 +47,16 @@ def of(process: Process, uid: int, gid: int, groups: tuple[int, ...]) -> Identit
     return identity
 
 
+def require_unconfined(process: Process, what: str) -> None:
+    """For a caller that asks for its user's secrets: a sandbox may be there to keep it from them."""
+    try:
+        confinement = _confinement(process.pid)
+    except (OSError, ValueError):
+        confinement = "limits that gpud cannot see"
+    if confinement or not pidfd.alive(process):
+        raise Refusal(f"{what} for a caller under {confinement}", "ask from an ordinary login", "denied")
+
+
 def _soft_and_hard(row: bytes) -> tuple[int, ...]:
     words = row[_NAME_WIDTH:].split()[:2]
     return tuple(int(word) if word.isdigit() else -1 for word in words)

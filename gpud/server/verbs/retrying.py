@@ -8,7 +8,7 @@ from gpuctl.protocol import replies
 from gpuctl.protocol.wire import Refusal
 from gpud.core.jobs import retries
 from gpud.core.state.model import Job, Spec
-from gpud.host.process import procfs
+from gpud.host.process import identity, procfs
 from gpud.host.threads import in_thread
 from gpud.server.verbs import batch, dependencies, intake, requests
 from gpud.server.verbs.context import Call
@@ -105,6 +105,7 @@ async def payload(call: Call, request: requests.Ref) -> replies.Payload:
     job = _own_job(call, request.job, request.task, what)
     if job.spec.batch is None:
         raise Refusal(f"cannot {what} job {job.marked_ref}: only a submitted job's is kept", "see /proc/PID/environ")
+    identity.require_unconfined(call.process, f"cannot {what} job {job.marked_ref}")
     async with call.alone(call.connection.quota.searching):
         stored = await _stored_payload(call, job, what)
     return {"payload": stored, "command": list(job.spec.command), "cwd": job.spec.cwd or b"/", "params": job.params}

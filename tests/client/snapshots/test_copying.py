@@ -173,17 +173,17 @@ def test_a_command_that_cannot_be_frozen_is_refused(project, command, why):
 def test_what_would_run_live_is_named(project, tmp_path):
     inner = "python -I train.py\nmake all\ntouch a.yaml\npython train.py --config local.yaml\n"
     project.write({"run.sh": "sh inner.sh\nsh odd.sh", "inner.sh": inner, "odd.sh": "echo 'open"})
-    project.write({"a.yaml": "", "local.yaml": "", ".gitignore": "local.yaml", "../shared/a.py": ""})
+    project.write({"a.yaml": "", "local.yaml": "", ".gitignore": "local.yaml", "../common/a.py": ""})
     (record := tmp_path / "lib/python3/site-packages/friend-1.0.dist-info").mkdir(parents=True)
     (record / "direct_url.json").write_text(json.dumps({"url": "file:///src/friend", "dir_info": {"editable": True}}))
-    warnings = project.submit("sh", "run.sh", PYTHONPATH="../shared:.").warnings
+    warnings = project.submit("sh", "run.sh", PYTHONPATH="../common:.").warnings
     expected = [
         "in inner.sh, `python -I` runs the live code",
         "make reads its files as they are",
         "touch is given the live a.yaml",
         "local.yaml is not frozen, since it is ignored",
         "cannot follow the quotes of odd.sh",
-        "not in the snapshot, and run live: ../shared",
+        "not in the snapshot, and run live: ../common",
         "not in the snapshot, and run live: friend (/src/friend)",
     ]
     assert [words for words, warning in zip(expected, warnings, strict=True) if words not in warning] == []

@@ -109,3 +109,5 @@ def test_a_confined_caller_cannot_have_the_daemon_start_anything(shared, prefix,
     assert_refused(shared.run([*prefix, GPUCTL, "submit", "true"]), 1, words)
     assert_refused(shared.run([*prefix, GPUCTL, "run", "--notify", "end", "true"]), 125, words)
     assert shared.run([*prefix, GPUCTL, "run", "true"]).returncode == 0
+    id = shared.submit("--hold", "true")
+    assert_refused(shared.run([*prefix, GPUCTL, "show", str(id), "--env"]), 1, words)
