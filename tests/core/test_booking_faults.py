@@ -5,7 +5,7 @@ import pytest
 from gpuctl.protocol.wire import Refusal
 from gpud.core.jobs import cancellation
 from gpud.core.state.model import GpuProcess, Process
-from tests.support.story import Machine
+from tests.support.story import Machine, uid_of
 
 
 def test_a_forecast_can_move_past_a_max_wait_that_has_all_but_run_out():
@@ -26,6 +26,18 @@ def test_a_booking_does_not_leave_its_owners_job_for_one_that_cannot_make_way_in
     machine.reads()
     machine.reads()
     assert (machine.booked_gpus(booking), machine.risk(booking)) == ([1], None)
+
+
+def test_a_booking_does_not_leave_its_owners_own_process_for_anothers_job():
+    machine = Machine(gpus=2)
+    machine.ask("bob", time=600, gpu_ids=("1",))
+    machine.reads()
+    booking = machine.book("alice", "10s", "1h")
+    machine.passes("20s")
+    stray = GpuProcess(7, 0, uid=uid_of("alice"), user="alice", lineage=(Process(7, 1),))
+    machine.reads(gpu=0, processes=(stray,))
+    machine.reads()
+    assert machine.booked_gpus(booking) == [0]
 
 
 def test_a_longer_limit_does_not_push_a_booking_onto_a_job_that_cannot_make_way_in_time():

@@ -129,8 +129,11 @@ def test_on_a_full_machine_the_notebook_says_why_it_waits(gpud):
 @pytest.mark.usefixtures("both_ways")
 def test_a_killed_front_end_or_kernel_leaves_no_job(gpud):
     name = install(gpud.start(2))
-    busy, doomed = Notebook(gpud, name), Notebook(gpud, name)
-    folders = [Path(notebook.run(FOLDER)[0].strip()) for notebook in (busy, doomed)]
+    # One after the other: two front ends that start at once may choose the same port.
+    busy = Notebook(gpud, name)
+    folders = [Path(busy.run(FOLDER)[0].strip())]
+    doomed = Notebook(gpud, name)
+    folders.append(Path(doomed.run(FOLDER)[0].strip()))
     busy.send(SLEEP)
     busy.next_output()
     waiting = Notebook(gpud, name)

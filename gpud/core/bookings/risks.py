@@ -116,10 +116,18 @@ class Outlook:
         trouble = self._troubles.get(uuid)
         if uuid not in self.gpus or (trouble and trouble.state in ("faulty", "drained")):
             return Fitness.BROKEN
-        if trouble:
+        if trouble and not self._is_used_by_owner(booking, uuid):
             return Fitness.ENDLESS
         fitness = max((self._fitness_with(job, booking, uuid) for job in self._jobs[uuid]), default=Fitness.EMPTY)
+        if trouble:
+            fitness = max(fitness, Fitness.OWNERS)
         return max(fitness, Fitness.SUSPENDED) if self._suspended.get(uuid) else fitness
+
+    def _is_used_by_owner(self, booking: Booking, uuid: str) -> bool:
+        """Its owner can end such processes, which is better than moving to a GPU that another's job is on."""
+        if booking.is_maintenance or uuid not in booking.uuids or self._now.wall < booking.begins:
+            return False
+        return {process.uid for process in computing(self._table, uuid)} == {booking.uid}
 
     def _fitness_with(self, job: Job, booking: Booking, uuid: str) -> Fitness:
         is_own, has_begun = job.spec.uid == booking.uid, self._now.wall >= booking.begins
