@@ -122,6 +122,7 @@ def _processes(patch, world):
     patch.setattr(as_user, "start", lambda _, order: keepers.Courier(world, order))
     patch.setattr(as_user, "complaint", lambda courier: courier.complaint)
     patch.setattr(identity, "of", lambda _, uid, gid, groups: identity.Identity(uid, gid, groups, 0o22, (), 0, 0))
+    patch.setattr(identity, "require_unconfined", lambda *_: None)
     patch.setattr(notifier, "PAUSES", (1, 3))
     patch.setattr(peer, "identify", lambda end: end.identify())
     patch.setattr(os, "geteuid", lambda: 0)

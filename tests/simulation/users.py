@@ -193,7 +193,10 @@ class Errand:
         if old := self._recent("submit", among=25):
             order = self.new_order("submit", old.demand)
             order.limits, order.may_not_run, order.notify = old.limits, old.may_not_run, old.notify
-            if standing := (yield from self.link.insist("retry", key=order.key, job=old.id, after=[])):
+            fields = {"key": order.key, "job": old.id, "after": []}
+            if self.maybe(0.4) and (stored := (yield from self.link.insist("payload", job=old.id))):
+                fields["payload"] = stored["payload"] + b"changed"  # as by `retry --env`
+            if standing := (yield from self.link.insist("retry", **fields)):
                 self.witness.accepted(order, standing["job"])
 
     def cancel(self):

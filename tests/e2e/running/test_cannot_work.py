@@ -104,13 +104,13 @@ def test_a_huge_file_is_refused_within_little_memory(gpud):
 def test_a_keeper_unpacks_only_its_own_line(gpud):
     code = """
 import resource, zlib
-from gpuctl.runner import detached
+from gpuctl.runner import work
 stream = zlib.compressobj(1)
 lines = b"".join(stream.compress(b"echo %d " % n + b"x" * 100_000 + b"\\0") for n in range(1000))
 payload = {"shell": b"sh", "lines": lines + stream.compress(b"last") + stream.flush()}
 resource.setrlimit(resource.RLIMIT_DATA, (60 << 20,) * 2)
 for task in (0, 2, 3, 999, 1000):
-    print(detached._arguments({"task": task}, payload)[2].rstrip(b"x").decode())
+    print(work.arguments({"task": task}, payload)[2].rstrip(b"x").decode())
 """
     assert gpud.run([sys.executable, "-c", code]).stdout == "echo 0 \necho 2 \necho 3 \necho 999 \nlast\n"
 
