@@ -300,6 +300,8 @@ def _add_new_fields(jobs: list[replies.Job], now: float) -> None:
         for name in ("params", "error_log", "snapshot", "commit", "dirty", "code_changed", "retry_of", "cause"):
             job.setdefault(name, None)  # type: ignore[misc]
         job.setdefault("retried_as", [])
+        job.setdefault("containers_cgroup", None)
+        job.setdefault("lingering", False)
         job["demand"].setdefault("suspendable", False)
         job["demand"].setdefault("idle", None)
         if "time_left" not in job:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import _socket
+import os
+import sys
 
 from gpuctl.protocol.units import commas
 
@@ -12,9 +14,12 @@ if TYPE_CHECKING:
 
 MAX_NUMEXPR_THREADS = 64  # numexpr prints an error if it is asked for more
 _PORTS = (b"MASTER_PORT", b"PET_MASTER_PORT")
-_OF_JOBS = b"JOB_ID JOB_KEY GPUS GPU_UUIDS DOCKER_GPUS ATTEMPT PORT SWEEP_ID TASK_ID SCRIPT"
+_OF_JOBS = b"JOB_ID JOB_KEY GPUS GPU_UUIDS DOCKER_GPUS ATTEMPT PORT SWEEP_ID TASK_ID SCRIPT PYTHON"
 SCRIPT_FILES, OUTER_BASH_ENV = b"GPUD_SCRIPT_FILES", b"GPUD_OUTER_BASH_ENV"
 SLURM_SETTINGS = (b"SLURM_CONF", b"SLURM_CONF_SERVER", b"SLURM_JWT", b"SLURM_CLUSTERS", b"SLURM_TIME_FORMAT")
+ENGINES = (b"docker", b"docker-compose", b"podman", b"apptainer", b"singularity", b"enroot")
+# A folder in here has the stand-in for one of them. runner/containers describes them.
+_STAND_INS = b"/gpuctl/runner/containers/bin/"
 _THREADS = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS", b"NUMEXPR_NUM_THREADS")
 
 
@@ -22,10 +27,30 @@ def without_job(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
     """The environment without the variables of the job that the caller runs in, if any."""
     if SCRIPT_FILES in environment:
         environment = _without_script(environment)
+    if b"GPUD_PYTHON" in environment:
+        environment = without_stand_ins(environment)
     ours = {b"GPUD_" + name for name in _OF_JOBS.split()}
     ours.update(name for name in environment if name.startswith(b"GPUD_PARAM_"))
     ours.update(name for name in _PORTS if environment.get(name) == environment.get(b"GPUD_PORT"))
     return {name: value for name, value in without_thread_counts(environment).items() if name not in ours}
+
+
+def with_stand_ins(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """Put a stand-in on the PATH for each container engine that is there, and for no other."""
+    folders = environment[b"PATH"].split(b":") if b"PATH" in environment else []
+    present = [name for name in ENGINES if any(os.access(folder + b"/" + name, os.X_OK) for folder in folders)]
+    if not present:
+        return environment
+    installed_in = os.fsencode(os.path.abspath(__file__)).rsplit(b"/", 3)[0]
+    path = b":".join([*(installed_in + _STAND_INS + name for name in present), *folders])
+    return environment | {b"PATH": path, b"GPUD_PYTHON": os.fsencode(sys.executable)}
+
+
+def without_stand_ins(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    if b"PATH" not in environment:
+        return environment
+    folders = [folder for folder in environment[b"PATH"].split(b":") if _STAND_INS not in folder]
+    return environment | {b"PATH": b":".join(folders)}
 
 
 def _without_script(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:

@@ -166,6 +166,8 @@ class _JobExtras(_FromTarget, _Prospect, _OfSuspending, _OfStudies, total=False)
     events: list[Event]  # only from `show`
     nodes: str | None  # only on Slurm
     gpu_seconds_idle: float | None  # release 0.1.0 does not send this
+    containers_cgroup: str | None  # releases before 0.4.0 do not send this or the next
+    lingering: bool
 
 
 class Job(Usage, _JobExtras):
@@ -460,6 +462,7 @@ class Stats(_StatsExtras):
 
 class _StandingExtras(_WithMentions, total=False):
     warnings: list[str]  # in reply to `ask`, `submit` and `retry`
+    lingering: bool  # its containers have outlived its command
 
 
 class Standing(_StandingExtras):
@@ -515,6 +518,14 @@ class Joined(Grant):
 
     job: int
     key: str
+
+
+class Containers(TypedDict):
+    """Where a job's containers belong. Without a `cgroup`, `problem` says why there is none."""
+
+    cgroup: str | None
+    slice: str | None  # the same cgroup, as systemd names it
+    problem: str | None
 
 
 class Adopted(TypedDict):

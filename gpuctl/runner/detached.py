@@ -15,7 +15,7 @@ import time
 from gpuctl import terminal
 from gpuctl.client import connection, linux
 from gpuctl.client.batch import revision
-from gpuctl.client.variables import job_variables
+from gpuctl.client.variables import job_variables, with_stand_ins
 from gpuctl.protocol import smallpack
 from gpuctl.protocol.units import shortened
 from gpuctl.protocol.wire import LASTING, STEP, TURNED_AWAY, Refusal
@@ -53,7 +53,7 @@ def _run(order: Message, payload: Message) -> None:
     forkserver, snapshot = os.getppid(), payload.get("snapshot")
     frozen = payload | snapshot["work"] if snapshot else payload
     argv = work.arguments(order, frozen)
-    environment = work.environment(order, payload, argv)
+    environment = with_stand_ins(work.environment(order, payload, argv))
     _announce(order, "folder")
     try:
         os.chdir(order["cwd"])

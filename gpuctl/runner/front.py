@@ -7,7 +7,7 @@ import os
 
 from gpuctl import terminal
 from gpuctl.client import asking, linux, programs
-from gpuctl.client.variables import job_variables, without_job
+from gpuctl.client.variables import ENGINES, job_variables, with_stand_ins, without_job
 from gpuctl.client.waiting import Ticket
 from gpuctl.protocol import wire
 from gpuctl.protocol.wire import Refusal
@@ -26,7 +26,7 @@ _STOPS = {_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU}
 # Loading cautions.py and inheritance.py takes over a millisecond, so `run` does it only when it sees one of these.
 LAUNCHER_PREFIXES = (b"TORCHELASTIC_", b"LOCAL_RANK", b"ACCELERATE_", b"OMPI_", b"PMI", b"MV2_", b"SLURM_")
 WATCHED_PROGRAMS = (
-    b"docker docker-compose tmux screen at batch su systemd-run run0 sudo runuser doas pkexec machinectl ssh "
+    b"docker docker-compose podman tmux screen at batch su systemd-run run0 sudo runuser doas pkexec machinectl ssh "
     b"accelerate accelerate-launch deepspeed ds colossalai"
 ).split() + linux.SHELLS
 
@@ -76,8 +76,11 @@ def run_asked(ask: asking.Ask, path: bytes, waiter: Waiter) -> NoReturn:
         environment = inheritance.for_run(request)
     else:
         environment = without_job(request.environment) | dict(request.env)
+    environment = with_stand_ins(environment)
     link = ticket.link
     argv = request.command
+    if argv[0] in ENGINES:
+        path = programs.locate(argv[0], environment)
     if ask.kind == "shell":
         from gpuctl.runner import shell
 

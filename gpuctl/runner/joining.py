@@ -6,13 +6,13 @@ from typing import NoReturn
 from gpuctl.client import programs
 from gpuctl.client.daemons import LocalBackend
 from gpuctl.client.job_request import JobRef
-from gpuctl.client.variables import job_variables, thread_counts, without_job
+from gpuctl.client.variables import job_variables, thread_counts, with_stand_ins, without_job
 from gpuctl.runner import command
 
 
 def run(ref: JobRef, words: list[str], outer: dict[bytes, bytes]) -> NoReturn:
     """`outer` is the environment to which the job's variables are added."""
-    backend, environment = LocalBackend(), without_job(outer)
+    backend, environment = LocalBackend(), with_stand_ins(without_job(outer))
     argv = list(map(os.fsencode, words)) or [programs.user_shell(environment)]
     path = programs.locate(argv[0], environment)
     grant = backend.join(ref)

@@ -43,6 +43,7 @@ SETTLE_SECONDS = 0.25
 FIRST_RETRY, LAST_RETRY = 0.02, 1.0
 # While gpud cannot start, each attempt has systemd try it again, and fill its log.
 DOWN_RETRY, DOWN_RETRY_WITH_NEWS = 60.0, 3.0
+_PODMAN_PAUSE = (b"catatonit", b"podman pause")  # it keeps podman's user namespace, and never ends by itself
 KEEP_STATUS_SECONDS = 7 * 86400  # after that, gpud has presumably been removed
 
 
@@ -59,6 +60,7 @@ class KeeperBase:
         self._emptied_at: float | None = None
         self._settled = False  # the command has ended, and its helpers have had their time
         self._said_why = False
+        self._leftovers: list[str] = []  # messages that hold only if the job does not go on for its containers
         self._wakeup, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         _signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         for number in (_signal.SIGCHLD, *signals):
@@ -88,6 +90,8 @@ class KeeperBase:
                     if not (os.WIFSTOPPED(status) or os.WIFCONTINUED(status)):
                         self._status, self._exited_at = os.waitstatus_to_exitcode(status), time.monotonic()
                     self._on_change(status)
+            if self._status is not None:
+                _end_lone_pause_process()
         except ChildProcessError:
             self._empty, self._emptied_at = True, self._emptied_at or time.time()
 
@@ -124,8 +128,9 @@ class KeeperBase:
         return ready
 
     def _name_leftovers(self) -> None:
-        if not (left := linux.descendants()):
-            return
+        left = [(pid, name) for pid, name in linux.descendants() if name not in _PODMAN_PAUSE]
+        if not left or (self._kind != "shell" and any(name == b"conmon" for _, name in left)):
+            return  # podman's containers still run, or are being removed
         names = ", ".join(f"{readable(name)} (pid {pid})" for pid, name in left[:8])
         if len(left) > 8:
             names += ", ..."
@@ -134,10 +139,13 @@ class KeeperBase:
             self._unsaid.append(f"job {job} keeps its GPUs until its background processes end: {names}")
             self._unsaid.append(f"to end them now, run `gpuctl cancel {job}`")
         else:
-            self._unsaid.append(f"ending {count(len(left), 'process')} that the command left behind: {names}")
+            self._leftovers.append(f"ending {count(len(left), 'process')} that the command left behind: {names}")
 
     def _say_messages(self) -> None:
         reporter = self._reporter
+        if reporter.standing.get("outcome") or (reporter.failing and not reporter.standing.get("lingering")):
+            self._unsaid += self._leftovers
+            self._leftovers.clear()
         self._unsaid += reporter.messages
         reporter.messages.clear()
         if reporter.standing.get("outcome") in ("cancelled", "timeout") and not self._said_why:
@@ -146,6 +154,16 @@ class KeeperBase:
         # A full pipe, or Ctrl-S, must not keep the daemon from hearing that the job has ended.
         while self._unsaid and (reporter.finished or not sys.stderr or select.select([], [2], [], 0)[1]):
             terminal.say(self._unsaid.pop(0))
+
+
+def _end_lone_pause_process() -> None:
+    """It would keep the job from ever being empty. The next podman starts another."""
+    children = linux.read(f"/proc/self/task/{os.getpid()}/children").split()
+    if len(children) == 1 and linux.stat(int(children[0]))[0] in _PODMAN_PAUSE:
+        try:
+            os.kill(int(children[0]), _signal.SIGKILL)
+        except OSError:
+            pass  # it is another user's, and the daemon ends it
 
 
 class Reporter:

@@ -38,6 +38,7 @@ class Keeper(KeeperBase):
         self._control = JobControl(front, child)
         self._front_waits = True
         self._impatient = False  # the user has interrupted gpuctl after the command ended
+        self._interrupted_by: int | None = None  # the signal with which they did so while its containers ran
         self._tidy_at: float | None = None
 
     def keep(self, gate: int, link: Link) -> NoReturn:
@@ -94,10 +95,20 @@ class Keeper(KeeperBase):
         if self._settled and not (self._empty and reporter.finished) and self._front_may_go():
             self._release_front(wake=True)
 
+    @property
+    def _lingers(self) -> bool:
+        """Whether gpuctl is waiting for containers that have outlived the command."""
+        standing = self._reporter.standing
+        return self._kind == "run" and standing.get("lingering", False) and standing["state"] == "running"
+
     def _front_may_go(self) -> bool:
         """Whether gpuctl should return although the job has not quite ended."""
         reporter = self._reporter
-        if reporter.failing or reporter.finished or self._impatient:
+        if reporter.finished or self._impatient:
+            return True
+        if self._lingers:
+            return False
+        if reporter.failing:
             return True
         if reporter.heard:
             return self._kind == "shell" and reporter.standing.get("state") == "running"
@@ -105,12 +116,12 @@ class Keeper(KeeperBase):
 
     def _rest(self) -> None:
         dues = [self._tidy_at, self._control.due]
-        if self._settled and self._front_waits and not self._reporter.heard:
+        if self._settled and self._front_waits and not (self._reporter.heard or self._lingers):
             dues.append(self._exited_at + SETTLE_SECONDS + SILENCE_SECONDS)
         ready = self._sleep([self._orders] if self._front_waits else [], dues)
         if self._orders in ready and not self._read_orders():
             self._front_waits = False
-            if self._status is None:
+            if self._status is None or self._lingers:
                 self._reporter.update(abandoned=True)
 
     def _read_orders(self) -> bool:
@@ -123,8 +134,7 @@ class Keeper(KeeperBase):
         """Give the command a signal that gpuctl got, unless the command got it too."""
         witnessed = _signal.sigtimedwait({number}, 0)
         if self._status is not None:
-            if number in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT):
-                self._impatient = True
+            self._on_signal_after_exit(number)
             return
         self._control.front_got(number)
         from_keyboard = not sender and number in _FROM_TERMINAL
@@ -137,6 +147,17 @@ class Keeper(KeeperBase):
                 os.killpg(group, number)  # it has moved to a group of its own, as `timeout` and shells do
         except (ProcessLookupError, PermissionError):
             pass
+
+    def _on_signal_after_exit(self, number: int) -> None:
+        if number not in (_signal.SIGINT, _signal.SIGTERM, _signal.SIGHUP, _signal.SIGQUIT):
+            return
+        # Containers in the background outlast a terminal that is closed, as they do without gpuctl.
+        if not self._lingers or number == _signal.SIGHUP:
+            self._impatient = True
+        elif _signal.getsignal(number) != _signal.SIG_IGN:
+            self._impatient = self._interrupted_by is not None or self._reporter.failing
+            self._interrupted_by = number
+            self._reporter.update(interrupted=True)
 
     def _was_missed_by(self, sender: int) -> bool:
         """Whether systemd sent the signal to the keeper's cgroup, which the command is not in."""
@@ -151,14 +172,23 @@ class Keeper(KeeperBase):
         else:
             self._control.exited()
 
+    def _status_of_front(self) -> int:
+        assert self._status is not None
+        standing = self._reporter.standing
+        if standing.get("outcome") == "timeout":
+            return wire.TIME_LIMIT_STATUS
+        if self._interrupted_by:
+            return -self._interrupted_by
+        if standing.get("lingering") and not self._status and standing["outcome"] not in (None, "done"):
+            return 128 + _signal.SIGTERM if standing["outcome"] == "cancelled" else 1
+        return self._status
+
     def _release_front(self, *, wake: bool) -> None:
         """Tell gpuctl how to end. If the keeper stays, it lets go of the caller's stderr and folder."""
         if self._front_waits:
             self._front_waits = False
-            assert self._status is not None
-            status = wire.TIME_LIMIT_STATUS if self._reporter.standing.get("outcome") == "timeout" else self._status
             try:
-                os.write(self._answers, status.to_bytes(4, "big", signed=True))
+                os.write(self._answers, self._status_of_front().to_bytes(4, "big", signed=True))
                 if wake:
                     self._wake_front()
             except OSError:

@@ -105,6 +105,8 @@ def facts(job: Job, now: float) -> list[list[str]]:
     reasons = [job["reason"]] if job["reason"] else []
     if is_of_script and job["state"] == "ending":
         reasons.append("its script holds the GPUs until it releases them or ends")
+    if job.get("lingering") and job["state"] == "running":
+        reasons.append("its command has ended, and it goes on while its containers run")
     has_own_id = job["sweep"] not in (None, job["id"])
     grid = job["tasks"].get("params", []) if job["tasks"] else []
     fence = "fenced" if job["fenced"] else "not fenced"
@@ -141,6 +143,7 @@ def facts(job: Job, now: float) -> list[list[str]]:
         "GPU state": _saved(job),
         "cannot suspend": job.get("cannot_suspend"),
         "cgroup": job["cgroup"] and f"{job['cgroup']}, {fence}",
+        "containers in": job.get("containers_cgroup"),
         "waited": format_time(int(waited(job, now))),
         "why it waited": job.get("waited_for"),
         "ran": job["started"] and format_time(int(ran(job, now))),

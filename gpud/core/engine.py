@@ -39,7 +39,7 @@ from gpud.core.state.apply import apply_record, check_batch
 from gpud.core.state.durable import State
 from gpud.core.state.model import AuditEvent, Now, Usage
 from gpud.core.state.policy import Policy
-from gpud.core.state.records import Calling, Confirmed, Joined, Noted, Notified, Record, Restored
+from gpud.core.state.records import Calling, Confirmed, Enclosed, Joined, Noted, Notified, Record, Restored
 from gpud.core.state.table import Table
 from gpud.core.suspension import requests as suspension_requests
 from gpud.core.suspension import steps as suspension_steps
@@ -108,6 +108,8 @@ class Engine:
                 return self._update(event, now)
             case events.Join():
                 return [Joined(now.wall, event.job.id, event.guests)]
+            case events.Enclose():
+                return [Enclosed(now.wall, event.job.id, event.containers)]
             case events.Drain():
                 return self._drain(event, now)
             case events.Book():
@@ -198,6 +200,8 @@ class Engine:
                 return supervision.waiter_gone(table, job, now)
             case events.HoldersGone():
                 return supervision.holders_gone(table, job, now)
+            case events.ContainersGone():
+                return supervision.containers_gone(job, event.out_of_ram, now)
             case events.ProcessesGone():
                 return supervision.processes_gone(table, job, now)
             case events.DriverAnswered():

@@ -55,6 +55,14 @@ class Join:
 
 
 @dataclass(frozen=True)
+class Enclose:
+    """A cgroup has been made for the job's containers."""
+
+    job: Job
+    containers: str
+
+
+@dataclass(frozen=True)
 class Drain:
     names: tuple[str, ...]
     everything: bool
@@ -122,6 +130,7 @@ ProposingEvent = (
     | TakeOffer
     | Update
     | Join
+    | Enclose
     | Drain
     | Book
     | ChangeBooking
@@ -275,6 +284,14 @@ class HoldersGone:
 
 
 @dataclass(frozen=True)
+class ContainersGone:
+    """The last container of a lingering job has ended."""
+
+    job: Job
+    out_of_ram: str | None
+
+
+@dataclass(frozen=True)
 class ProcessesGone:
     job: Job
 
@@ -314,6 +331,7 @@ ProcessEvent = (
     | WillNotDie
     | WaiterGone
     | HoldersGone
+    | ContainersGone
     | ProcessesGone
     | DriverAnswered
     | StateMoved

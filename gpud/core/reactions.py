@@ -6,7 +6,7 @@ Replaying a journal does none of this.
 from gpud.core import effects
 from gpud.core.bookings import phases
 from gpud.core.effects import Effect
-from gpud.core.jobs import launch_failures
+from gpud.core.jobs import launch_failures, supervision
 from gpud.core.scheduler import idle_reclaim, offers
 from gpud.core.scheduler.turns.waiting import how_it_goes_on
 from gpud.core.state import lifecycle, records
@@ -21,6 +21,7 @@ _NO_BEARING_ON_STARTS = (
     records.Notified,
     records.Warned,
     records.Joined,
+    records.Enclosed,
     records.Tallied,
     records.Calling,
 )
@@ -32,7 +33,8 @@ def before_record(table: Table, record: Record, now: Now) -> None:
     if not isinstance(record, records.Ending):
         return
     # A command that is to be ended may yet exit by itself first. supervision.py then lets its own outcome stand.
-    if record.outcome in ("cancelled", "timeout") and lifecycle.is_running(table.state.jobs[record.job]):
+    job = table.state.jobs[record.job]
+    if record.outcome in ("cancelled", "timeout") and lifecycle.is_running(job) and not job.lingering:
         table.unsignalled.add(record.job)
 
 
@@ -78,6 +80,10 @@ def _after_job_record(table: Table, job: Job, record: JobRecord, now: Now) -> li
             # A booking may move to its GPU, or be about to preempt it.
             again: list[Effect] = [effects.ReadGpus()] if phases.not_over(table, now) else []
             return [effects.ExplainWaits(), effects.Watch(job), *again]
+        case records.Lingering():
+            table.exiting.discard(job.id)
+            message = effects.SendMessage(job.id, supervision.news_of_lingering(job))
+            return [effects.SendStanding(job), message, effects.Watch(job), effects.ExplainWaits()]
         case records.Warned():
             return [effects.SendWarning(job)]
         case records.Released():

@@ -1,4 +1,4 @@
-"""Runs systemctl. It blocks: call it off the loop."""
+"""Runs systemctl and systemd's other tools. It blocks: call it off the loop."""
 
 import subprocess
 
@@ -9,20 +9,24 @@ class SystemctlError(Exception):
     """systemd did not do what it was asked. The text says why."""
 
 
-def systemctl(*arguments: str, timeout: float = 30.0, check: bool = True) -> str:
-    command = ["systemctl", "--no-ask-password", *arguments]
+def run_tool(*command: str, timeout: float = 30.0, check: bool = True) -> str:
+    name = " ".join(word for word in command[:2] if not word.startswith("-"))
     try:
         result = subprocess.run(
             command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=timeout
         )
     except subprocess.TimeoutExpired:
-        raise SystemctlError(f"`systemctl {arguments[0]}` took over {format_time(timeout)}") from None
+        raise SystemctlError(f"`{name}` took over {format_time(timeout)}") from None
     except OSError as error:
-        raise SystemctlError(f"systemctl cannot be run ({error.strerror})") from None
+        raise SystemctlError(f"{command[0]} cannot be run ({error.strerror})") from None
     if check and result.returncode:
         first_line = result.stderr.strip().partition("\n")[0]
-        raise SystemctlError(first_line.rstrip(".") or f"`systemctl {arguments[0]}` failed")
+        raise SystemctlError(first_line.rstrip(".") or f"`{name}` failed")
     return result.stdout
+
+
+def systemctl(verb: str, *arguments: str, timeout: float = 30.0, check: bool = True) -> str:
+    return run_tool("systemctl", verb, "--no-ask-password", *arguments, timeout=timeout, check=check)
 
 
 def unit_property(unit: str, name: str) -> str:

@@ -35,6 +35,7 @@ from gpud.server.verbs import leasing, routes
 from gpud.server.verbs.context import Parts
 from gpud.server.workers.archiver import Archiver
 from gpud.server.workers.booking_mail import BookingMail
+from gpud.server.workers.containers import Containers
 from gpud.server.workers.dispatch import Dispatcher
 from gpud.server.workers.enforcer import Enforcer
 from gpud.server.workers.forecaster import Forecaster
@@ -88,6 +89,7 @@ class Daemon:
         accounts, notices, pacer = Accounts(), Notices(table, forecaster, spawn), Pacer()
         poller = Poller(ledger, notices, self._prober, accounts, settings)
         self._enforcer = Enforcer(table, settings, options.state_dir, options.shared, spawn)
+        self._containers = Containers(ledger, self._enforcer.slices, spawn)
         self._launcher = Launcher(ledger, self._enforcer, store.folder, options.socket, spawn)
         launches = self._launcher.launches
         self._supervisor = Supervisor(ledger, self._launcher.receipts, spawn)
@@ -105,6 +107,7 @@ class Daemon:
             forecaster=forecaster,
             accounts=accounts,
             enforcer=self._enforcer,
+            containers=self._containers,
             launches=launches,
             storage=Storage(store, launches),
             archiver=self._archiver,
@@ -122,6 +125,7 @@ class Daemon:
         for record in records:
             self._parts.counters.count(record)
         if records:
+            self._containers.retire_unused()
             self._parts.changed.set()
             self._parts.changed.clear()
 
@@ -149,6 +153,7 @@ class Daemon:
         self._listen(listening)
         self._spawn(self._tick())
         self._spawn(self._enforcer.keep_trying())
+        self._spawn(self._containers.run())
         self._spawn(self._checkpoint())
         self._spawn(self._archiver.run())
         self._spawn(self._supervisor.keep_track(lambda: self._parts.settings.poll))
@@ -224,6 +229,7 @@ class Daemon:
             self.ledger.catch_up()
             self._archiver.tick()
             self._enforcer.tick()
+            self._containers.tick()
             self._launcher.tick()
             self._show_status()
             await asyncio.sleep(min(TICK_SECONDS, period or TICK_SECONDS))

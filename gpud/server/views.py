@@ -79,6 +79,8 @@ def standing(table: Table, job: Job) -> replies.Standing:
         "reason": job.reason,
         "kept": table.unwritable is None,
     }
+    if job.lingering:
+        view["lingering"] = True
     return mentions.to_wire(view, "reason")
 
 
@@ -211,6 +213,8 @@ def _job(table: Table, job: Job, viewer: int) -> replies.Job:
         "uuids": [gpu.uuid for gpu in job.gpus],
         "pid": (lease.command or lease.holders[-1]).pid if lease else None,
         "cgroup": lease.cgroup if lease else None,
+        "containers_cgroup": lease.containers if lease else None,
+        "lingering": job.lingering and job.live,
         "fenced": lease is not None and lease.fenced,
         "submitted": job.submitted,
         "started": job.started,

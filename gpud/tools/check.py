@@ -19,7 +19,7 @@ from gpud.devices.prober import Prober
 from gpud.host.isolation import containment
 from gpud.host.isolation.containment import Containment
 from gpud.settings import Settings
-from gpud.tools import daemon_client, settings_review
+from gpud.tools import check_containers, daemon_client, settings_review
 
 _DRIVER_HINT = "see whether nvidia-smi works; after a driver upgrade, reload the driver or reboot"
 _FENCE_HINT = 'it needs root, cgroup v2 and CONFIG_CGROUP_BPF; set enforce = "watch" to do without'
@@ -82,6 +82,10 @@ def findings(config: Path | None, path: Path, only_settings: bool) -> Iterator[F
         if refusal.code == "denied":
             return  # what this user could try out says nothing of the daemon
     yield from _as_the_daemon_sees_it(listing, settings) if listing else _as_seen_from_here(settings)
+    if (listing["enforce"] if listing else settings.enforce) == "lock" and (
+        docker := check_containers.under_the_lock()
+    ):
+        yield Finding("ok" if docker.is_closed else "note", "docker", docker.text, docker.hint)
 
 
 def _socket(path: Path) -> Finding:

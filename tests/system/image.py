@@ -1,13 +1,24 @@
-"""The file system that every box starts from: Debian with systemd, sshd and Python, and little else."""
+"""The file system that every box starts from: Debian with systemd, sshd, Python and container engines."""
 
+import json
 import subprocess
 
 from tests.support import images
 
 PACKAGES = (
     "systemd,systemd-sysv,dbus,dbus-user-session,libpam-systemd,python3-venv,login,procps,man-db,"
-    "openssh-server,openssh-client,keyutils,iproute2,kmod,sudo"
+    "openssh-server,openssh-client,keyutils,iproute2,kmod,sudo,docker.io,docker-compose,busybox-static"
 )
+# Rootless podman needs a kernel of its own, and the virtual machine is a Debian 12.
+MORE_PACKAGES = {"debian12": "podman,crun,uidmap,catatonit", "debian13": "docker-cli"}
+DOCKER_SETTINGS = {
+    "bridge": "none",
+    "iptables": False,
+    "ip6tables": False,
+    "ip-forward": False,
+    "ip-masq": False,
+    "storage-driver": "vfs",
+}
 PEOPLE = ("alice", "bob")
 # These would change the host's kernel, or want a console or a network.
 MASKED = """
@@ -27,7 +38,7 @@ LogLevel ERROR
 
 
 def get(release="debian12"):
-    return images.get(images.SUITES[release], PACKAGES, _customize, MASKED)
+    return images.get(images.SUITES[release], f"{PACKAGES},{MORE_PACKAGES[release]}", _customize, MASKED)
 
 
 def _customize(root):
@@ -35,6 +46,12 @@ def _customize(root):
         subprocess.run(["chroot", root, *command], check=True)
 
     inside("systemctl", "--quiet", "--root=/", "mask", *MASKED.split())
+    # The tests that need an engine start it.
+    for wanted in root.glob("etc/systemd/system/*.wants/*"):
+        if wanted.name.startswith(("docker", "containerd", "podman")):
+            wanted.unlink()
+    (root / "etc/docker").mkdir(exist_ok=True)
+    (root / "etc/docker/daemon.json").write_text(json.dumps(DOCKER_SETTINGS))
     # Root's key logs in as anyone.
     inside("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", "/etc/ssh/test_key")
     (root / "etc/ssh/sshd_config.d/test.conf").write_text("AuthorizedKeysFile /etc/ssh/test_key.pub\n")

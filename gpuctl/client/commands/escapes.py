@@ -1,4 +1,4 @@
-"""Warns of programs, such as sudo and docker, that run their command outside the job's cgroup."""
+"""Warns of programs, such as sudo and tmux, that run their command outside the job's cgroup."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from gpuctl.client.commands import commandline
 from gpuctl.client.notes import Note, warning
 
 _PAM_FOLDERS = (b"/etc/pam.d/", b"/usr/lib/pam.d/")
+_ENGINES = ("docker", "docker-compose", "podman")
 _SSH_OPTIONS = b"-B -b -c -D -E -e -F -I -i -J -L -l -m -O -o -p -Q -R -S -W -w"
 
 
@@ -16,14 +17,8 @@ def warnings(commands: list[list[bytes]]) -> list[Note]:
     """For the first such program only."""
     for argv in commands:
         name = os.fsdecode(commandline.program(argv))
-        if name in ("docker", "docker-compose") and not any(b"GPUD_" in word for word in argv):
-            return [
-                warning(
-                    "a container is not part of the job: it is not fenced, and `cancel` cannot end it",
-                    "keep it in the foreground, and pass it this job's GPUs: "
-                    "gpuctl run -- sh -c 'exec docker run --rm --gpus \"$GPUD_DOCKER_GPUS\" IMAGE'",
-                )
-            ]
+        if note := _misses_stand_in(name, argv):
+            return [note]
         if name in ("tmux", "screen"):
             return [
                 warning(
@@ -46,6 +41,18 @@ def warnings(commands: list[list[bytes]]) -> list[Note]:
                 )
             ]
     return []
+
+
+def _misses_stand_in(name: str, argv: list[bytes]) -> Note | None:
+    """A container is kept in its job by a stand-in for the engine, which is found on the job's PATH."""
+    outside = "so its container is outside the job: it is not fenced, and `cancel` cannot end it"
+    if name in _ENGINES and b"/" in argv[0]:
+        return warning(f"{name} is named by its path, {outside}", f"write only `{name}`")
+    inner = os.fsdecode(commandline.program(commandline.chain(argv)[-1]))
+    if name in ("sudo", "doas") and inner in _ENGINES and not any(word.startswith(b"PATH=") for word in argv):
+        hint = f"pass the job's variables on: gpuctl run -- sh -c 'sudo -E env PATH=\"$PATH\" {inner} ...'"
+        return warning(f"{name} gives {inner} another PATH, {outside}", hint)
+    return None
 
 
 def _leaves_cgroup(name: str, argv: list[bytes]) -> str | None:

@@ -139,6 +139,8 @@ def _job(shell: Shell, record: Record, note: dict[str, Any], task: int | None, t
         "code_changed": None,
         "retry_of": None,
         "retried_as": [],
+        "containers_cgroup": None,
+        "lingering": False,
         "cause": None,
     }
 

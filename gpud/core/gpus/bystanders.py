@@ -6,7 +6,7 @@ by their program and their size. Whatever came from a job is never a bystander, 
 """
 
 from gpuctl.protocol.units import GIB, MIB
-from gpud.core.state.model import PROCESS_NAME_LENGTH, GpuProcess, Job
+from gpud.core.state.model import PROCESS_NAME_LENGTH, TICKS_PER_SECOND, GpuProcess, Job
 from gpud.core.state.table import Table
 
 DESKTOP_PROGRAMS = (
@@ -31,7 +31,6 @@ DESKTOP_PROGRAMS = (
 MAX_DESKTOP_MEMORY = 2 * GIB
 MAX_OTHER_MEMORY = 512 * MIB  # of a C+G program that is not in that list
 _INTERPRETERS = ("python", "pypy", "julia", "matlab")
-_TICKS_PER_SECOND = 100
 
 
 def take_in(table: Table, listed_before: set[str]) -> None:
@@ -101,4 +100,4 @@ def _may_be_from_job(table: Table, uuid: str, process: GpuProcess, just_came: bo
 def _started_during(process: GpuProcess, job: Job) -> bool:
     if not (job.lease and process.lineage):
         return True
-    return (process.lineage[0].start + 1) / _TICKS_PER_SECOND >= job.lease.begun
+    return (process.lineage[0].start + 1) / TICKS_PER_SECOND >= job.lease.begun

@@ -45,7 +45,7 @@ def reboot(table: Table, boot_id: str, now: Now) -> list[Record]:
     for job in state.jobs.values():
         if not job.live or (job.spec.batch and lifecycle.is_waiting(job)):
             continue
-        if job.exited or job.outcome not in (None, "lost"):
+        if (job.exited and not job.lingering) or job.outcome not in (None, "lost"):
             records += endings.finish(table, job, endings.verdict_of_exit(job.exit_code, job.signal), then)
         else:
             records += endings.finish_as(table, job, _REBOOT, then)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from gpud.core.jobs import endings
+from gpud.core.jobs import cancellation, endings
 from gpud.core.jobs.endings import Verdict
 from gpud.core.state import lifecycle
 from gpud.core.state.model import Job, Now
-from gpud.core.state.records import Exited, Noted, Record, Signalled, Warned, note_to_owner
+from gpud.core.state.records import Exited, Lingering, Noted, Record, Signalled, Warned, note_to_owner
 from gpud.core.state.table import Table
 
 
@@ -17,9 +17,11 @@ class KeeperReport:
     exit_code: int | None = None
     signal: int | None = None
     empty: bool = False  # the keeper has no child left
-    abandoned: bool = False  # its gpuctl died before the command did
+    abandoned: bool = False  # its gpuctl died before the command did, or while the job was lingering
     emptied_at: float | None = None
     out_of_ram: str | None = None  # which RAM ran out, if the kernel killed one of its processes for that
+    interrupted: bool = False  # its gpuctl was told to stop while the job was lingering
+    has_containers: bool = False  # one of its containers runs; the daemon sees this for itself
 
     @property
     def exited(self) -> bool:
@@ -34,10 +36,15 @@ def keeper_reported(table: Table, job: Job, report: KeeperReport, has_others: bo
     if report.exited and not job.exited:
         records.append(Exited(now.wall, job.id, report.exit_code, report.signal))
 
-    verdict = _caller_gone(job) if report.abandoned else endings.verdict_of_exit(report.exit_code, report.signal)
+    if report.has_containers and report.exited:
+        table.unsignalled.discard(job.id)  # its work is not done
+        if _lingers(job, report):
+            return records if job.lingering else [*records, Lingering(now.wall, job.id)]
+
+    verdict = _verdict_of_report(job, report)
     if verdict.outcome == "failed" and report.out_of_ram and lifecycle.is_running(job):
         verdict = replace(verdict, reason=f"{report.out_of_ram} ({verdict.reason})")
-        records.append(Noted(now.wall, "out-of-ram", report.out_of_ram, job.id, job.spec.user, tell=(job.id,)))
+        records.append(_note_out_of_ram(job, report.out_of_ram, now))
     if report.exited and _ended_before_its_signal(table, job, verdict):
         records.append(endings.ending_record(job, verdict, job.kill_at or now.uptime, now))
     else:
@@ -48,6 +55,45 @@ def keeper_reported(table: Table, job: Job, report: KeeperReport, has_others: bo
     if job.spec.kind == "shell" and not (report.abandoned or report.empty):
         return records  # its background processes keep the lease
     return records + endings.begin_ending(job, verdict, now)
+
+
+def _verdict_of_report(job: Job, report: KeeperReport) -> Verdict:
+    if report.interrupted:
+        return cancellation.on_request("its caller was interrupted")
+    return _caller_gone(job) if report.abandoned else endings.verdict_of_exit(report.exit_code, report.signal)
+
+
+def _note_out_of_ram(job: Job, which: str, now: Now) -> Noted:
+    return Noted(now.wall, "out-of-ram", which, job.id, job.spec.user, tell=(job.id,))
+
+
+def _lingers(job: Job, report: KeeperReport) -> bool:
+    """Whether a job goes on for its containers, now that its command has ended.
+
+    A command that fails may only have lost touch with them, as `docker run` does when dockerd restarts. But one that
+    a signal has killed was meant to stop.
+    """
+    if lifecycle.phase_of(job) != "running" or report.abandoned or report.interrupted:
+        return False
+    if job.spec.kind == "shell":
+        return report.empty  # until then, its background processes keep the lease
+    return report.signal is None
+
+
+def news_of_lingering(job: Job) -> str:
+    """For its terminal or its log."""
+    how = "Ctrl-C" if job.spec.kind == "run" else f"`gpuctl cancel {job.marked_ref}`"
+    return f"job {job.marked_ref} goes on while its containers run; {how} ends them"
+
+
+def containers_gone(job: Job, out_of_ram: str | None, now: Now) -> list[Record]:
+    """Only the engine knows how they ended, so the command's own status stands, unless the kernel killed one."""
+    if not (job.lingering and lifecycle.is_running(job)):
+        return []
+    if out_of_ram:
+        verdict = Verdict("failed", "exit", out_of_ram)
+        return [_note_out_of_ram(job, out_of_ram, now), *endings.begin_ending(job, verdict, now)]
+    return endings.begin_ending(job, endings.verdict_of_exit(job.exit_code, job.signal), now)
 
 
 def _ended_before_its_signal(table: Table, job: Job, own: Verdict) -> bool:
@@ -75,7 +121,7 @@ def _caller_gone(job: Job) -> Verdict:
 
 def command_exited(table: Table, job: Job) -> None:
     """From now on no time limit, preemption or reclaim applies to it."""
-    if job.spec.kind != "shell":  # a shell's background processes keep its lease
+    if job.spec.kind != "shell" and not job.lingering:  # a shell's background processes keep its lease
         table.exiting.add(job.id)
 
 
@@ -96,7 +142,8 @@ def holders_gone(table: Table, job: Job, now: Now) -> list[Record]:
     if not job.spec.is_contained:
         holder = "script" if job.spec.kind == "request" else "process"
         return endings.finish(table, job, Verdict("done", "exit", f"its {holder} ended"), now)
-    verdict = endings.verdict_of_exit(job.exit_code, job.signal) if job.exited else _caller_gone(job)
+    has_finished = job.exited and not job.lingering
+    verdict = endings.verdict_of_exit(job.exit_code, job.signal) if has_finished else _caller_gone(job)
     return endings.begin_ending(job, verdict, now)
 
 

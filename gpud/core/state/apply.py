@@ -29,6 +29,7 @@ from gpud.core.state.records import (
     Confirmed,
     Drained,
     Due,
+    Enclosed,
     Ended,
     Ending,
     Exited,
@@ -37,6 +38,7 @@ from gpud.core.state.records import (
     Inventory,
     JobRecord,
     Joined,
+    Lingering,
     Measured,
     Noted,
     Notified,
@@ -209,6 +211,13 @@ def _change_job(state: State, job: Job, record: JobRecord) -> None:
         case Joined():
             job.guests = record.guests
             _audit_job(state, job, record.at, "joined", f"joined by pid {record.guests[-1].pid}")
+        case Enclosed():
+            assert job.lease
+            job.lease = replace(job.lease, containers=record.containers)
+            _audit_job(state, job, record.at, "containers", f"its containers run in {record.containers}")
+        case Lingering():
+            job.lingering = True
+            _audit_job(state, job, record.at, "lingering", "its command has ended, and its containers run on")
         case Exited():
             job.exit_code, job.signal = record.exit_code, record.signal
         case Released():
@@ -347,7 +356,7 @@ def _requeue(state: State, job: Job, record: Requeued) -> None:
     # The rest belonged to the attempt that is over.
     job.lease = job.started = job.kill_at = job.exit_code = job.signal = None
     job.outcome = job.cause = job.reason = job.waited_for = None
-    job.guests, job.warned, job.signalled = (), False, False
+    job.guests, job.warned, job.signalled, job.lingering = (), False, False, False
     job.held = job.parent in state.tasks and state.jobs[job.parent].held
 
 

@@ -41,6 +41,7 @@ SuspendStep = Literal["suspending", "suspended", "resuming"]
 
 MAX_NAME = 256  # characters of a job's name, or of a drain's reason
 PROCESS_NAME_LENGTH = 15  # the kernel cuts a process's name there
+TICKS_PER_SECOND = 100  # of a process's start time
 _MAX_SHARED = 1024  # bytes; a request that is then refused must leave little behind
 
 
@@ -311,6 +312,11 @@ class Lease:
     enforced: tuple[str, ...] = ()  # the host resources that its cgroup holds it to
     by_uuid: bool = False  # CUDA's numbers may not have been the driver's at the grant
     resumed: Now | None = None  # when it last got its GPU back
+    containers: str | None = None  # a second cgroup, for Docker's containers. It is made when the job asks for it
+
+    @property
+    def cgroups(self) -> list[str]:
+        return [name for name in (self.cgroup, self.containers) if name]
 
 
 @dataclass(frozen=True, slots=True)
@@ -442,6 +448,7 @@ class Job:
     suspend_failure: SuspendFailure | None = None  # the last
     throttled: bool = False  # a task that was queued before its sweep's limit was lowered, and is now beyond it
     code_changed: str | None = None  # how its repository changed while it waited
+    lingering: bool = False  # its command has ended, and it goes on while its containers run
 
     def __post_init__(self) -> None:
         if self.reason and self.cause is None:

@@ -175,6 +175,23 @@ class Joined:
 
 
 @dataclass(frozen=True, slots=True)
+class Enclosed:
+    """The job has got a cgroup for its containers."""
+
+    at: float
+    job: int
+    containers: str
+
+
+@dataclass(frozen=True, slots=True)
+class Lingering:
+    """The job's containers have outlived its command."""
+
+    at: float
+    job: int
+
+
+@dataclass(frozen=True, slots=True)
 class Exited:
     """The command has ended. Processes that it started may still run."""
 
@@ -427,6 +444,8 @@ JobRecord = (
     | Warned
     | Measured
     | Joined
+    | Enclosed
+    | Lingering
     | Exited
     | Ending
     | Signalled
@@ -458,6 +477,8 @@ _BY_TAG: dict[str, type[Record]] = {
     "warned": Warned,
     "measured": Measured,
     "joined": Joined,
+    "enclosed": Enclosed,
+    "lingering": Lingering,
     "exited": Exited,
     "ending": Ending,
     "signalled": Signalled,

@@ -138,7 +138,7 @@ class Table:
     def enclosing(self, lineage: tuple[Process, ...], cgroup: str | None) -> list[Job]:
         """The jobs that a process is in, by its cgroup or its ancestors, nearest first."""
         leases = [(job, job.lease) for job in self.state.leased.values() if job.lease]
-        jobs = [job for job, lease in leases if lease.cgroup and f"{cgroup}/".startswith(f"{lease.cgroup}/")]
+        jobs = [job for job, lease in leases for own in lease.cgroups if f"{cgroup}/".startswith(f"{own}/")]
         for process in lineage:
             jobs += [job for job, lease in leases if process in lease.holders or process in job.guests]
         return jobs

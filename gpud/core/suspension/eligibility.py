@@ -106,6 +106,8 @@ def of_job(table: Table, job: Job, *, may_have_no_process: bool = False) -> Obst
         return Obstacle("it is ending", f"see `gpuctl show {job.marked_ref}`")
     if job.suspension:
         return Obstacle(f"it is {job.suspension.step}", "try again when it runs")
+    if job.lingering or (job.lease and job.lease.containers):
+        return Obstacle("it uses containers, which gpud cannot suspend")
     (gpu,) = job.gpus
     for other in table.state.suspended.values():
         is_here = other.suspension and other.suspension.gpu.uuid == gpu.uuid

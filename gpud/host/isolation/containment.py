@@ -19,6 +19,7 @@ from gpud.host.process import cgroup, procfs
 from gpud.host.process.cgroup import Cgroup
 
 SLICE = "gpud.slice"
+FENCE = "gpud_fence"  # the name of the filter
 SCOPE_SECONDS = 10.0
 CPU_PERIOD = 100_000  # microseconds
 NOT_MOUNTED = "cgroup v2 is not mounted"
@@ -43,6 +44,7 @@ def obstacle() -> str | None:
 
 class Containment:
     def __init__(self, name: str, *, scope: bool) -> None:
+        self.has_systemd = scope
         self._unit = f"{name}.scope" if scope else None
         self.base = Cgroup(f"/{SLICE}/{self._unit}") if scope else Cgroup(procfs.cgroup("self") or "/") / name
         self._anchor: subprocess.Popen[bytes] | None = None
@@ -61,7 +63,7 @@ class Containment:
             try:
                 self._make_base()
                 group = _make_new(self._parent_for(owner), name)
-                filter_problem = None if minors is None else _fence(group, minors)
+                filter_problem = None if minors is None else fence(group, minors)
                 enforced = limit(group.path, needs or {})
                 if process:
                     group.add(process)
@@ -218,9 +220,9 @@ def own_service() -> str | None:
     return name if name.endswith(".service") else None
 
 
-def _fence(group: Cgroup, minors: list[int]) -> str | None:
+def fence(group: Cgroup, minors: list[int]) -> str | None:
     try:
-        devfilter.attach(group.path, "gpud_fence", devfilter.only(minors))
+        devfilter.attach(group.path, FENCE, devfilter.only(minors))
     except OSError as error:
         return f"the kernel refuses a device filter ({error.strerror})"
     return None

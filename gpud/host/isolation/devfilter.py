@@ -8,7 +8,7 @@ import ctypes
 import errno
 import os
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -34,8 +34,15 @@ def only(minors: Iterable[int]) -> bytes:
     return _program([(_IF_EQUAL, 2, minor, "allow") for minor in minors])
 
 
+def none(minors: Collection[int] | None) -> bytes:
+    """A program that denies these GPUs, or all of them."""
+    if minors is None:
+        return only([])
+    return only(minor for minor in range(_FIRST_SHARED_MINOR) if minor not in minors)
+
+
 def none_but_for_root(minors: Iterable[int] | None) -> bytes:
-    """A program that denies these GPUs, or all of them. Root must still be able to run nvidia-smi."""
+    """The same, but root must still be able to run nvidia-smi."""
     listed: list[_Step] = []
     if minors is not None:
         listed += [(_IF_EQUAL, 2, minor, "root") for minor in minors]

@@ -1,4 +1,4 @@
-"""Whether the kernel killed a process of a job for lack of RAM, as the job's cgroup tells it."""
+"""Whether the kernel killed a process of a job for lack of RAM, as the job's cgroups tell it."""
 
 from pathlib import Path
 
@@ -6,13 +6,15 @@ from gpuctl.protocol.units import format_size
 from gpud.host.process.cgroup import Cgroup
 
 
-def cause(cgroup: str | None) -> str | None:
+def cause(*cgroups: str) -> str | None:
     """Which RAM ran out, in words. None if nothing was killed, or if there is no memory controller to say."""
-    if cgroup is None:
-        return None
-    job = Cgroup(cgroup).path
-    if not _count(job / "memory.events", "oom_kill"):
-        return None
+    for name in cgroups:
+        if _count(Cgroup(name).path / "memory.events", "oom_kill"):
+            return _which(Cgroup(name).path)
+    return None
+
+
+def _which(job: Path) -> str:
     if _reached_its_limit(job):
         return f"it ran out of RAM at its --ram limit of {_limit(job)}"
     for group in job.parents:

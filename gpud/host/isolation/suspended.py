@@ -57,29 +57,24 @@ def raise_ram_limit(lease: Lease, limit: int) -> str | None:
 def lower_ram_limit(lease: Lease, limit: int) -> None:
     """If the job has more than that, the limit stays as it is: the kernel would kill it."""
     if lease.cgroup and "--ram" in lease.enforced:
-        path = Cgroup(lease.cgroup).path
+        group = Cgroup(lease.cgroup)
         with suppress(OSError):
-            if _in_use(path) < limit:
-                (path / "memory.max").write_text(str(limit))
+            if group.ram_in_use() < limit:
+                (group.path / "memory.max").write_text(str(limit))
 
 
 def lack_of_ram(lease: Lease, needed: int) -> str | None:
     """Why so much more would not fit: in the machine, or under a limit above the job's own."""
     figures = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
     rooms = {"the machine has": int(figures["MemAvailable:"]) << 10}
-    for path in Cgroup(lease.cgroup).path.parents if lease.cgroup else ():
+    for group in Cgroup(lease.cgroup).parents if lease.cgroup else ():
+        path = group.path
         with suppress(OSError, ValueError):  # it has no limit
             whose = "its owner's limit leaves" if path.name.startswith("user-") else f"the limit on {path.name} leaves"
-            rooms[whose] = int((path / "memory.max").read_text()) - _in_use(path)
+            rooms[whose] = int((path / "memory.max").read_text()) - group.ram_in_use()
     for whose, room in rooms.items():
         if room < needed + SPARE_RAM:
             return (
                 f"that needs {format_size(needed)} of RAM, and {whose} {format_size(max(0, room - SPARE_RAM))} to spare"
             )
     return None
-
-
-def _in_use(group: Path) -> int:
-    """Less the files that are only cached."""
-    figures = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-    return int((group / "memory.current").read_text()) - int(figures["active_file"]) - int(figures["inactive_file"])

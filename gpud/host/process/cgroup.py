@@ -4,7 +4,7 @@ import functools
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from gpud.core.state.model import Process
 from gpud.host.process import procfs
@@ -33,6 +33,10 @@ class Cgroup:
     def path(self) -> Path:
         point, root = _mount() or (Path("/sys/fs/cgroup"), "/")
         return point / self.name.removeprefix(root).lstrip("/")
+
+    @property
+    def parents(self) -> list["Cgroup"]:
+        return [Cgroup(str(parent)) for parent in PurePosixPath(self.name).parents]
 
     def __truediv__(self, child: str) -> "Cgroup":
         return Cgroup(f"{self.name.rstrip('/')}/{child}")
@@ -64,6 +68,12 @@ class Cgroup:
         return {
             entry.process for entry in entries if not entry.dead and self.contains(procfs.cgroup(entry.process.pid))
         }
+
+    def ram_in_use(self) -> int:
+        """Less what is only cached. It raises OSError where there is no memory controller."""
+        figures = dict(line.split() for line in (self.path / "memory.stat").read_text().splitlines())
+        cached = sum(int(figures[name]) for name in ("active_file", "inactive_file", "slab_reclaimable"))
+        return int((self.path / "memory.current").read_text()) - cached
 
     def kill(self) -> None:
         """Unlike signalling each member, this cannot be outrun by forking. Before Linux 5.14 it does nothing."""

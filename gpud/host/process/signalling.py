@@ -8,6 +8,8 @@ saves. A launcher that passes the signal on would make it arrive twice. So the s
 - Nor can a shell pass it to the command that it is waiting for: a trap runs only after that command.
 - torchrun, accelerate and `timeout` would pass it on to the loader's workers too. So what they have started gets
   it in their place, and they end by themselves.
+- A container gets it directly, and its engine's programs are left to end by themselves. They would pass the signal on
+  a second time, or stop the container after ten seconds, or take its files away.
 """
 
 import os
@@ -17,7 +19,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gpud.core.state.model import Process
-from gpud.host.process import procfs
+from gpud.host.process import engines, procfs
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ksh93", "mksh", "ash", "busybox")
 _BLUNT_LAUNCHERS = ("pt_elastic", "torchrun", "accelerate", "accelerate-laun", "timeout")  # as /proc has them
@@ -35,9 +37,12 @@ class Member:
     ignored: frozenset[int]
     input: str | None  # what its stdin is, as in "pipe:[123]"
     outputs: tuple[str | None, ...]
+    in_docker: bool = False
+    namespace: str | None = None  # of its pid, if that is not the daemon's
+    is_init: bool = False  # it has pid 1 there
 
 
-def inspect(process: Process) -> Member | None:
+def inspect(process: Process, in_docker: bool = False) -> Member | None:
     """None if it has gone. It reads /proc: call it off the loop."""
     pid = process.pid
     if (entry := procfs.stat(pid)) is None or entry.process != process:
@@ -51,7 +56,24 @@ def inspect(process: Process) -> Member | None:
             handled |= {signal.SIGTERM}
     outputs = (procfs.link(pid, "fd/1"), procfs.link(pid, "fd/2"))
     ignored = procfs.signals(pid, b"SigIgn")
-    return Member(process, entry.parent, entry.name, is_shell, handled, ignored, procfs.link(pid, "fd/0"), outputs)
+    inner_pids = (procfs.status(pid, b"NSpid") or [])[1:]
+    return Member(
+        process,
+        entry.parent,
+        entry.name,
+        is_shell,
+        handled,
+        ignored,
+        procfs.link(pid, "fd/0"),
+        outputs,
+        in_docker,
+        namespace=procfs.link(pid, "ns/pid") if inner_pids else None,
+        is_init=inner_pids[-1:] == [1],
+    )
+
+
+def _is_engines(member: Member, names: tuple[str, ...]) -> bool:
+    return member.name in names and not (member.in_docker or member.namespace)
 
 
 class _Family:
@@ -65,6 +87,10 @@ class _Family:
             self._children[member.parent].append(member)
             for output in member.outputs:
                 self._writers[output].add(member.process)
+
+        monitors = [member for member in self.members if _is_engines(member, (engines.MONITOR,))]
+        self.has_containers = bool(monitors) or any(member.in_docker for member in self.members)
+        self.has_clients = any(_is_engines(member, engines.CLIENTS) for member in self.members)
 
     def children(self, member: Member) -> list[Member]:
         return self._children[member.process.pid]
@@ -101,6 +127,9 @@ def ready_for(number: int, members: Iterable[Member]) -> list[Process]:
     ready, reached = [], list(family.roots)
     while reached:
         member = reached.pop(0)
+        if family.has_containers and _is_engines(member, engines.CLIENTS + engines.HELPERS):
+            reached += family.children(member)
+            continue
         # With a trap on EXIT, bash catches every deadly signal, even this one, and then dies of it all the same.
         only_cleans_up = member.is_shell and signal.SIGVTALRM in member.handled
         if number in member.handled and not only_cleans_up:
@@ -121,6 +150,7 @@ class Termination:
         self._signalled: set[Process] = set()
         self._entrusted: set[Process] = set()  # their parents may have passed it on
         self._passed_by: set[Process] = set()  # launchers whose ranks got it in their place
+        self._had_containers = False
         self.is_handled = sent_before  # whether it has reached a handler
 
     def due(self, members: Iterable[Member], *, late: bool) -> list[Process]:
@@ -134,6 +164,7 @@ class Termination:
             self._first = {member.process for member in family.members}
             if self._sent_before:
                 self._signalled = {member.process for member in family.members if signal.SIGTERM in member.handled}
+        self._had_containers |= family.has_containers
         # What a handler starts, such as a copy of a checkpoint, may finish.
         spares_newcomers = self.is_handled
         chosen, reached = [], list(family.roots)
@@ -141,7 +172,7 @@ class Termination:
             member = reached.pop(0)
             if spares_newcomers and member.process not in self._first:
                 continue
-            if self._is_passed_by(member, family, late):
+            if self._serves_containers(member, family, late) or self._is_passed_by(member, family, late):
                 reached += family.children(member)
                 continue
             if member.process not in self._signalled:
@@ -156,6 +187,21 @@ class Termination:
                 else:
                     reached.append(child)
         return chosen
+
+    def deaf_inits(self, members: list[Member]) -> list[Process]:
+        """Those that need SIGKILL after their SIGTERM: the kernel drops any signal for which a pid 1 has no handler.
+
+        Its death kills its whole container, so it waits while anything in there has a handler.
+        """
+        saving = {member.namespace for member in members if signal.SIGTERM in member.handled}
+        inits = [member for member in members if member.is_init and member.process in self._signalled]
+        return [init.process for init in inits if init.namespace not in saving and signal.SIGTERM not in init.ignored]
+
+    def _serves_containers(self, member: Member, family: _Family, late: bool) -> bool:
+        """After the last container, a client still has its output to write, and the container to remove."""
+        if not _is_engines(member, engines.CLIENTS + engines.HELPERS):
+            return False
+        return family.has_containers or (self._had_containers and family.has_clients and not late)
 
     def _is_passed_by(self, member: Member, family: _Family, late: bool) -> bool:
         has_heard = member.process in self._signalled or member.process in self._entrusted

@@ -1,4 +1,4 @@
-"""Finds and signals the processes of a job: those in its cgroup, and those that descend from it.
+"""Finds and signals the processes of a job: those in its cgroups, and those that descend from it.
 
 Descent serves where there is no cgroup, and for a process that has left it. The job's keeper adopts every
 orphan, so all of them are below it, `setsid` or not. If the keeper is killed, gpuctl adopts them. Only if
@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from gpud.core.state.model import Job, Process
-from gpud.host.process import pidfd, procfs, signalling
+from gpud.host.process import engines, pidfd, procfs, signalling
 from gpud.host.process.cgroup import Cgroup
 from gpud.host.threads import in_thread
 
@@ -26,17 +26,41 @@ class Tree:
         assert job.lease
         self._job, self._keeper = job, job.lease.holders[0]
         self._cgroup = Cgroup(job.lease.cgroup) if job.lease.cgroup else None
+        self._attempt, self._lease = job.attempt, job.lease
         self._known: set[Process] = set()
         self._seen: set[Process] = set()  # while the job ran
         self._termination = signalling.Termination(sent_before=job.signalled)
         self._late_at: float | None = None  # uptime
+
+    @property
+    def _containers(self) -> Cgroup | None:
+        """The job may get this cgroup at any time."""
+        if self._job.lease and self._job.attempt == self._attempt:
+            self._lease = self._job.lease
+        return Cgroup(self._lease.containers) if self._lease.containers else None
+
+    @property
+    def _cgroups(self) -> list[Cgroup]:
+        return [group for group in (self._cgroup, self._containers) if group]
+
+    def _in_docker(self) -> set[Process]:
+        return self._containers.members() if self._containers else set()
+
+    async def await_containers(self) -> None:
+        """Wait until none of them runs."""
+        while True:
+            running = await in_thread(lambda: self._in_docker() | set(engines.of_podman(self._lease)))
+            if not (running or engines.has_containers(self._lease)):
+                return
+            await _any_death(running, RESCAN_SECONDS)
 
     async def remember(self) -> int:
         """Note the job's processes, and return their resident memory."""
 
         def look() -> int:
             self._seen = _below({self._keeper, *self._job.guests, *self._seen}) - {self._keeper}
-            return sum((procfs.status(process.pid, b"VmRSS") or [0])[0] for process in self._seen) << 10
+            everyone = self._seen | self._in_docker()
+            return sum((procfs.status(process.pid, b"VmRSS") or [0])[0] for process in everyone) << 10
 
         return await in_thread(look)
 
@@ -51,11 +75,16 @@ class Tree:
 
     async def _members(self) -> list[signalling.Member]:
         processes = await self._scan()
-        return await in_thread(lambda: list(filter(None, map(signalling.inspect, processes))))
+
+        def inspect() -> list[signalling.Member]:
+            in_docker = self._in_docker()
+            return list(filter(None, (signalling.inspect(each, each in in_docker) for each in processes)))
+
+        return await in_thread(inspect)
 
     async def _scan(self) -> set[Process]:
         def find() -> set[Process]:
-            members = self._cgroup.members() if self._cgroup else set()
+            members = {process for group in self._cgroups for process in group.members()}
             return _descendants(self._job, self._known | self._seen) | members
 
         self._known = await in_thread(find)
@@ -76,6 +105,8 @@ class Tree:
             self._late_at = (now + kill_at) / 2
         for process in self._termination.due(members, late=now >= self._late_at):
             pidfd.send(process, signal.SIGTERM)
+        for process in self._termination.deaf_inits(members):
+            pidfd.send(process, signal.SIGKILL)
         if is_first:
             if self._cgroup and self._job.suspension:
                 self._cgroup.thaw()
@@ -103,8 +134,8 @@ class Tree:
         return self._termination.is_handled
 
     def kill(self) -> None:
-        if self._cgroup:
-            self._cgroup.kill()
+        for group in self._cgroups:
+            group.kill()
         for pid in reversed(self._adopted()):
             if (entry := procfs.stat(pid)) and entry.parent == self._keeper.pid:
                 pidfd.send(entry.process, signal.SIGKILL)
@@ -114,7 +145,7 @@ class Tree:
     async def is_empty(self) -> bool:
         """A scan misses a process that forks and exits during it. So two scans must both find nothing."""
         before = self._adopted()
-        if await self._scan() or await self._scan() or (self._cgroup and self._cgroup.is_populated()):
+        if await self._scan() or await self._scan() or any(group.is_populated() for group in self._cgroups):
             return False
         return self._adopted() == before and _all_dead(before)
 
@@ -124,11 +155,15 @@ class Tree:
         return [entry for entry in entries if entry and entry.process in self._known and not entry.dead]
 
     async def changed(self, timeout: float) -> None:
-        if self._known:
-            oldest = sorted(self._known, key=lambda process: (process.start, process.pid))
-            await pidfd.any_death(oldest[:MAX_WATCHED], timeout)
-        else:
-            await asyncio.sleep(LOOK_AGAIN)
+        await _any_death(self._known, timeout)
+
+
+async def _any_death(processes: set[Process], timeout: float) -> None:
+    if processes:
+        oldest = sorted(processes, key=lambda process: (process.start, process.pid))
+        await pidfd.any_death(oldest[:MAX_WATCHED], timeout)
+    else:
+        await asyncio.sleep(LOOK_AGAIN)
 
 
 def _below(roots: set[Process]) -> set[Process]:

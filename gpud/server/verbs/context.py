@@ -18,6 +18,7 @@ from gpud.server.storage import Storage
 from gpud.server.transport.connection import Connection
 from gpud.server.transport.pacing import Pacer
 from gpud.server.workers.archiver import Archiver
+from gpud.server.workers.containers import Containers
 from gpud.server.workers.enforcer import Enforcer
 from gpud.server.workers.forecaster import Forecaster
 from gpud.server.workers.notices import Notices
@@ -34,6 +35,7 @@ class Parts:
     forecaster: Forecaster
     accounts: Accounts
     enforcer: Enforcer
+    containers: Containers
     launches: Launches
     storage: Storage
     archiver: Archiver

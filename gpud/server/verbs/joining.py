@@ -1,16 +1,18 @@
-"""The verbs that bring a process which already exists under a lease: `join` and `adopt`."""
+"""The verbs that bring processes under a lease that gpuctl did not start: `join`, `containers` and `adopt`."""
 
 from gpuctl.protocol import mentions, replies
 from gpuctl.protocol.wire import Refusal
 from gpud.core import events
 from gpud.core.state import lifecycle
 from gpud.core.state.model import Demand, Job, Spec
+from gpud.host.isolation import slices
 from gpud.host.process import pidfd, procfs
 from gpud.host.threads import in_thread
 from gpud.server import views
 from gpud.server.verbs import requests
 from gpud.server.verbs.context import Call
 from gpud.server.verbs.leasing import refuse_if_locked
+from gpud.server.workers.containers import NoCgroup
 
 MAX_GUESTS = 256
 READING_PATIENCE = 5.0
@@ -42,6 +44,18 @@ def _require_running(job: Job) -> None:
     if job.suspension:
         why = f"cannot join job {job.marked_id}: it is {job.suspension.step}"
         raise Refusal(why, f"try again after `gpuctl resume --wait {job.marked_ref}`")
+
+
+async def containers(call: Call, request: requests.Containers) -> replies.Containers:
+    """The cgroup that a container engine is to be given. Root may ask too, since many reach Docker through sudo."""
+    job = call.parts.ledger.job(request.job)
+    if call.uid != 0 or job.spec.key != request.key:
+        job = call.own_job(request.job, request.key)
+    try:
+        name = await call.parts.containers.cgroup_for(job)
+    except NoCgroup as problem:
+        return {"cgroup": None, "slice": None, "problem": str(problem)}
+    return {"cgroup": name, "slice": slices.unit_of(name), "problem": None}
 
 
 async def adopt(call: Call, request: requests.Adopt) -> replies.Adopted:

@@ -12,7 +12,7 @@ from gpud.core.scheduler import offers
 from gpud.core.state import lifecycle
 from gpud.core.state.model import Job, Process
 from gpud.host.isolation import oom
-from gpud.host.process import pidfd, procfs
+from gpud.host.process import engines, pidfd, procfs
 from gpud.host.process.cgroup import Cgroup
 from gpud.server import views
 from gpud.server.transport.connection import Reply
@@ -147,11 +147,19 @@ def _take_report(call: Call, job: Job, request: requests.Report) -> None:
         parts.ledger.handle(events.RamMeasured(job, request.peak_ram))
     if request.emptied_at is not None and pidfd.alive(lease.command):
         parts.ledger.handle(events.SeenRunning(job))
-    out_of_ram = oom.cause(lease.cgroup) if request.exit_code or request.signal else None
     said = KeeperReport(
-        request.exit_code, request.signal, request.empty, request.abandoned, request.emptied_at, out_of_ram
+        request.exit_code,
+        request.signal,
+        request.empty,
+        request.abandoned,
+        request.emptied_at,
+        out_of_ram=oom.cause(*lease.cgroups) if request.exit_code or request.signal else None,
+        interrupted=request.interrupted,
+        has_containers=engines.has_containers(lease, below_keeper=not request.empty),
     )
-    has_others = Cgroup(lease.cgroup).is_populated() if lease.cgroup else bool(job.guests)
+    has_others = any(Cgroup(name).is_populated() for name in lease.cgroups) if lease.cgroup else bool(job.guests)
+    if job.lingering and not said.has_containers and not (said.abandoned or said.interrupted):
+        parts.ledger.handle(events.ContainersGone(job, oom.cause(*lease.cgroups)))
     parts.ledger.handle(events.KeeperReported(job, said, has_others))
 
 

@@ -182,6 +182,13 @@ class Report:
     abandoned: bool = False
     peak_ram: int | None = None
     emptied_at: float | None = None
+    interrupted: bool = False
+
+
+@dataclass(frozen=True)
+class Containers:
+    job: int
+    key: str
 
 
 @dataclass(frozen=True)

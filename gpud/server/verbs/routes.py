@@ -71,6 +71,7 @@ VERBS = {
     "payload": Verb(Access.ACT, requests.Ref, retrying.payload),
     "begin": Verb(Access.ACT, requests.Begin, batch.begin),
     "join": Verb(Access.ACT, requests.Join, joining.join),
+    "containers": Verb(Access.ACT, requests.Containers, joining.containers),
     "adopt": Verb(Access.ACT, requests.Adopt, joining.adopt),
     "reserve": Verb(Access.ACT, requests.Reserve, bookings.reserve),
     "update_reservation": Verb(Access.ACT, requests.UpdateReservation, bookings.update),

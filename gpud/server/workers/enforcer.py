@@ -15,6 +15,7 @@ from gpud.core.state.table import Table
 from gpud.host.isolation import containment
 from gpud.host.isolation.containment import Containment, Placement
 from gpud.host.isolation.lock import Lock
+from gpud.host.isolation.slices import Slices
 from gpud.host.process import procfs
 from gpud.host.process.cgroup import Cgroup
 from gpud.host.threads import in_thread
@@ -48,6 +49,7 @@ class Enforcer:
         self._clean_up_timer: asyncio.TimerHandle | None = None
         self._obstacle = containment.obstacle() if shared or os.geteuid() else "this is a private daemon"
         self._containment, self._lock = containment_for(state_dir), Lock(_suffix(state_dir))
+        self.slices = None if self._obstacle else Slices(self._containment, _suffix(state_dir))
         self._last = Placement(None)  # how the last attempt went
         self._lock_problem: str | None = None
         self._priming = threading.Thread()

@@ -14,7 +14,7 @@ from gpud.core.jobs.supervision import KeeperReport
 from gpud.core.state import lifecycle
 from gpud.core.state.model import Job
 from gpud.host.isolation import oom
-from gpud.host.process import pidfd, procfs
+from gpud.host.process import engines, pidfd, procfs
 from gpud.host.process.tree import Tree
 from gpud.server.ledger import Ledger
 from gpud.server.workers.tasks import Spawn
@@ -63,9 +63,11 @@ class Supervisor:
                 pending.append(pidfd.Watch(job.spec.script, on_death))
             return
         pending.append(pidfd.Watch(lease.holders, partial(self._on_holders_gone, job)))
-        if lease.command:
+        if lease.command and not job.lingering:
             was_alive = pidfd.alive(lease.command)
             pending.append(pidfd.Watch([lease.command], partial(self._on_exit, job, was_alive)))
+        if job.lingering and lifecycle.is_running(job):
+            pending.append(self._spawn(self._await_containers(job)))
         if job.suspension and lifecycle.is_suspended(job):
             on_death = partial(self._send, events.SuspendedProcessGone(job))
             pending.append(pidfd.Watch([job.suspension.process], on_death))
@@ -74,6 +76,11 @@ class Supervisor:
             self._later(job, left, partial(self._send, events.TimeUp(job)))
             if demand.signal and not job.warned:
                 self._later(job, left - demand.signal_before, partial(self._send, events.WarningDue(job)))
+
+    async def _await_containers(self, job: Job) -> None:
+        assert job.lease
+        await self._tree(job).await_containers()
+        self._send(events.ContainersGone(job, oom.cause(*job.lease.cgroups)))
 
     def _send(self, event: events.Event) -> None:
         self._ledger.handle(event)
@@ -118,7 +125,9 @@ class Supervisor:
     def _report_for_keeper(self, job: Job, status: int) -> None:
         report = KeeperReport(exit_code=status) if status >= 0 else KeeperReport(signal=-status)
         if status and job.lease:
-            report = replace(report, out_of_ram=oom.cause(job.lease.cgroup))
+            report = replace(report, out_of_ram=oom.cause(*job.lease.cgroups))
+        if job.lease:
+            report = replace(report, has_containers=engines.has_containers(job.lease))
         self._send(events.KeeperReported(job, report, has_others=True))
 
     async def keep_track(self, period: Callable[[], float]) -> None:
