@@ -1,4 +1,4 @@
-"""A busybox image, and Debian's dockerd with a stand-in for NVIDIA's hook. It serves a box and a virtual machine alike."""
+"""A busybox image, and Debian's dockerd with a stand-in for NVIDIA's hook. For a box or a virtual machine."""
 
 import json
 import shlex
@@ -15,7 +15,7 @@ PROGRAMS = {
     "train": "trap 'echo term >> /out/log; sleep 1; echo saved >> /out/log; exit 0' TERM; echo ready; "
     "while :; do sleep 0.1; done",
     "awaits": "echo ready; until [ -e /out/go ]; do sleep 0.1; done",
-    "uses": "exec 3</dev/null; echo ready; exec sleep 3600",
+    "idles": "echo ready; exec sleep 3600",
 }
 
 
@@ -55,6 +55,10 @@ def restart_docker(machine, **settings):
 
 def running(machine):
     return sorted(machine.ok("docker ps --format '{{.Names}}'").split())
+
+
+def pid_of(machine, container):
+    return int(machine.ok(f"docker inspect --format '{{{{.State.Pid}}}}' {container}"))
 
 
 def slices(machine):
