@@ -79,7 +79,9 @@ def test_the_job_that_overruns_is_warned_and_ended_only_if_it_squeezes_a_neighbo
     assert (len(machine.told(greedy)), machine.told(modest), greedy.state) == (1, [], "running")
     machine.uses(0, [(greedy, "15G"), (modest, "2G")])
     assert (greedy.state, modest.state) == ("ending", "running")
-    assert mentions.plain(greedy.reason) == "it uses 15G of GPU 0, and its share is 10G, which leaves bob #2 short"
+    assert mentions.plain(greedy.reason) == (
+        "it uses 15G of GPU 0, and its share is 10G, which leaves bob #2 short; give it a larger --gpu-mem"
+    )
 
 
 def test_bridged_pairs_go_together():

@@ -85,7 +85,7 @@ class Table:
     gpu_processes: dict[int, list[GpuProcess]] = field(default_factory=dict)  # on any GPU, at the last reading
     early_peaks: dict[int, tuple[float, int]] = field(default_factory=dict)  # see gpus/metering.py
     idleness: dict[int, Idleness] = field(default_factory=dict)
-    overrun_since: dict[int, float] = field(default_factory=dict)  # see scheduler/overrun.py
+    warned_of_overrun: set[int] = field(default_factory=set)  # see scheduler/overrun.py
     exiting: set[int] = field(default_factory=set)  # the command has ended, and its status is about to come
     unsignalled: set[int] = field(default_factory=set)  # being ended, but no signal has reached the command
     seen_running: dict[int, float] = field(default_factory=dict)  # when last, on the wall clock
@@ -175,7 +175,7 @@ class Table:
         self.gpu_processes.pop(job, None)
         self.early_peaks.pop(job, None)
         self.idleness.pop(job, None)
-        self.overrun_since.pop(job, None)
+        self.warned_of_overrun.discard(job)
         self.exiting.discard(job)
         self.unsignalled.discard(job)
         self.seen_running.pop(job, None)
