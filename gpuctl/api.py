@@ -20,7 +20,7 @@ from gpuctl.client.batch import submitting
 from gpuctl.client.daemons import LocalBackend
 from gpuctl.client.job_request import JobRef, JobRequest
 from gpuctl.client.notes import warning
-from gpuctl.client.variables import job_variables, thread_counts, without_job
+from gpuctl.client.variables import job_variables, share_defaults, thread_counts, without_job
 from gpuctl.client.waiting import Ticket
 from gpuctl.errors import CudaInitialised, Refused, UsageError, WaitTimeout, translated
 from gpuctl.protocol import replies
@@ -214,6 +214,7 @@ def _leased(given: dict[str, Any]) -> Iterator[Lease]:
     assert ticket.job
     outer = dict(os.environb)
     variables = job_variables(ticket.job, ticket.key, grant, outer) | thread_counts(request.cpus, without_job(outer))
+    variables |= share_defaults(grant, outer)
     before = {key: os.environb.get(key) for key in variables}
     os.environb.update(variables)
     try:

@@ -299,6 +299,8 @@ def _add_new_fields(jobs: list[replies.Job], now: float) -> None:
         job.setdefault("cannot_suspend", None)
         for name in ("params", "error_log", "snapshot", "commit", "dirty", "code_changed", "retry_of", "cause"):
             job.setdefault(name, None)  # type: ignore[misc]
+        job.setdefault("share_limit", None)
+        job.setdefault("cap_problem", None)
         job.setdefault("retried_as", [])
         job["demand"].setdefault("suspendable", False)
         job["demand"].setdefault("idle", None)

@@ -8,6 +8,8 @@ from gpuctl.protocol.units import commas
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
+
     from gpuctl.protocol.replies import Grant
 
 MAX_NUMEXPR_THREADS = 64  # numexpr prints an error if it is asked for more
@@ -15,6 +17,8 @@ _PORTS = (b"MASTER_PORT", b"PET_MASTER_PORT")
 _OF_JOBS = b"JOB_ID JOB_KEY GPUS GPU_UUIDS DOCKER_GPUS ATTEMPT PORT SWEEP_ID TASK_ID SCRIPT"
 SCRIPT_FILES, OUTER_BASH_ENV = b"GPUD_SCRIPT_FILES", b"GPUD_OUTER_BASH_ENV"
 SLURM_SETTINGS = (b"SLURM_CONF", b"SLURM_CONF_SERVER", b"SLURM_JWT", b"SLURM_CLUSTERS", b"SLURM_TIME_FORMAT")
+_SHARE_DEFAULTS = b"GPUD_SHARE_DEFAULTS"
+_JAX_FRACTION, _NEWER_JAX_FRACTION = b"XLA_PYTHON_CLIENT_MEM_FRACTION", b"XLA_CLIENT_MEM_FRACTION"
 _THREADS = (b"OMP_NUM_THREADS", b"MKL_NUM_THREADS", b"OPENBLAS_NUM_THREADS", b"NUMEXPR_NUM_THREADS")
 
 
@@ -22,6 +26,8 @@ def without_job(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
     """The environment without the variables of the job that the caller runs in, if any."""
     if SCRIPT_FILES in environment:
         environment = _without_script(environment)
+    if _SHARE_DEFAULTS in environment:
+        environment = _without_defaults(environment, _SHARE_DEFAULTS)
     ours = {b"GPUD_" + name for name in _OF_JOBS.split()}
     ours.update(name for name in environment if name.startswith(b"GPUD_PARAM_"))
     ours.update(name for name in _PORTS if environment.get(name) == environment.get(b"GPUD_PORT"))
@@ -43,8 +49,12 @@ def _without_script(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
 
 def without_thread_counts(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
     """The environment without what `thread_counts` added."""
-    ours = {b"GPUD_DEFAULTS"}
-    for entry in environment.get(b"GPUD_DEFAULTS", b"").split():
+    return _without_defaults(environment, b"GPUD_DEFAULTS")
+
+
+def _without_defaults(environment: dict[bytes, bytes], listed_in: bytes) -> dict[bytes, bytes]:
+    ours = {listed_in}
+    for entry in environment.get(listed_in, b"").split():
         name, _, value = entry.partition(b"=")
         if environment.get(name) == value:  # otherwise the user has changed it since
             ours.add(name)
@@ -63,6 +73,21 @@ def thread_counts(
     if threads > MAX_NUMEXPR_THREADS:
         counts.pop(b"NUMEXPR_NUM_THREADS", None)
     return counts | {b"GPUD_DEFAULTS": b" ".join(name + b"=" + value for name, value in counts.items())}
+
+
+def share_defaults(grant: Grant, environment: dict[bytes, bytes], command: Iterable[bytes] = ()) -> dict[bytes, bytes]:
+    """A sharer's variables, less those that the user has set. protocol/shares.py says what they are.
+
+    They have a list of their own, since GPUD_DEFAULTS is rewritten whenever the thread counts change.
+    """
+    offered = {name.encode(): value.encode() for name, value in grant.get("share_variables", {}).items()}
+    if not offered:
+        return {}
+    # JAX refuses to start with both names of its fraction.
+    if _NEWER_JAX_FRACTION in environment or any(_NEWER_JAX_FRACTION in word for word in command):
+        offered.pop(_JAX_FRACTION, None)
+    defaults = {name: value for name, value in offered.items() if name not in environment}
+    return defaults | {_SHARE_DEFAULTS: b" ".join(name + b"=" + value for name, value in defaults.items())}
 
 
 def job_variables(job: int, key: str, grant: Grant, outer: dict[bytes, bytes]) -> dict[bytes, bytes]:

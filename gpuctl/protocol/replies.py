@@ -159,7 +159,14 @@ class _OfStudies(TypedDict, total=False):
     cause: str | None  # of its end
 
 
-class _JobExtras(_FromTarget, _Prospect, _OfSuspending, _OfStudies, total=False):
+class _OfShares(TypedDict, total=False):
+    """Releases before 0.4.0 send none of these."""
+
+    share_limit: str | None  # "cap" or "variables"
+    cap_problem: str | None
+
+
+class _JobExtras(_FromTarget, _Prospect, _OfSuspending, _OfStudies, _OfShares, total=False):
     begin: float | None  # release 0.1.0 does not send this or the next two
     waited_for: str | None  # why it waited, once it has started
     time_left: float | None
@@ -498,7 +505,11 @@ class Waiting(_WithMentions, _Prospect):
     reason: str
 
 
-class Grant(TypedDict):
+class _GrantExtras(TypedDict, total=False):
+    share_variables: dict[str, str]  # releases before 0.4.0 do not send it
+
+
+class Grant(_GrantExtras):
     """What a client needs to set a job's variables. The reply to `take` or `begin` has it if `granted` is true."""
 
     gpus: list[int]

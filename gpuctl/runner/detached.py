@@ -15,7 +15,7 @@ import time
 from gpuctl import terminal
 from gpuctl.client import connection, linux
 from gpuctl.client.batch import revision
-from gpuctl.client.variables import job_variables
+from gpuctl.client.variables import job_variables, share_defaults
 from gpuctl.protocol import smallpack
 from gpuctl.protocol.units import shortened
 from gpuctl.protocol.wire import LASTING, STEP, TURNED_AWAY, Refusal
@@ -134,6 +134,7 @@ def _keep(
     os.dup2(logs[1], 2)
     os.chdir("/")
     variables = job_variables(order["job"], order["key"], grant, environment)
+    variables |= share_defaults(grant, environment, [*argv, script.text] if script else argv)
     if script:
         variables |= script.variables(grant)
     _Keeper(child, order["receipt"], tty, script).keep(

@@ -7,7 +7,7 @@ import os
 
 from gpuctl import terminal
 from gpuctl.client import asking, linux, programs
-from gpuctl.client.variables import job_variables, without_job
+from gpuctl.client.variables import job_variables, share_defaults, without_job
 from gpuctl.client.waiting import Ticket
 from gpuctl.protocol import wire
 from gpuctl.protocol.wire import Refusal
@@ -92,7 +92,7 @@ def run_asked(ask: asking.Ask, path: bytes, waiter: Waiter) -> NoReturn:
 
     passed_on = _signal.valid_signals()
     _signal.pthread_sigmask(_signal.SIG_BLOCK, passed_on)
-    variables = job_variables(ticket.job, ticket.key, grant, environment)
+    variables = job_variables(ticket.job, ticket.key, grant, environment) | share_defaults(grant, environment, argv)
     same_link = ticket.link is link and link.is_idle()
     if ask.kind == "shell":
         shell.say_start(ticket.job, grant["gpus"], request.time)

@@ -6,7 +6,7 @@ from typing import NoReturn
 from gpuctl.client import programs
 from gpuctl.client.daemons import LocalBackend
 from gpuctl.client.job_request import JobRef
-from gpuctl.client.variables import job_variables, thread_counts, without_job
+from gpuctl.client.variables import job_variables, share_defaults, thread_counts, without_job
 from gpuctl.runner import command
 
 
@@ -18,5 +18,6 @@ def run(ref: JobRef, words: list[str], outer: dict[bytes, bytes]) -> NoReturn:
     grant = backend.join(ref)
     cpus = backend.job(JobRef(grant["job"]))["demand"]["cpus"]
     environment |= thread_counts(cpus, environment) | job_variables(grant["job"], grant["key"], grant, environment)
+    environment |= share_defaults(grant, environment, argv)
     command.Signals().restore()
     command.become(path, argv, environment, programs.script_shell(environment))

@@ -51,6 +51,15 @@ def _with_enforcement(job: Job, resource: str, amount: str) -> str:
     return amount + (", enforced" if resource in (job["enforced"] or ()) else ", counted, not enforced")
 
 
+def _share(job: Job) -> str | None:
+    limit, problem = job.get("share_limit"), job.get("cap_problem")
+    if limit == "cap":
+        return f"a hard cap, which may be gone: {problem}" if problem else "a hard cap, in the driver"
+    if problem:
+        return f"{'variables only' if limit else 'watched only'}; no hard cap, since {problem}"
+    return limit and "variables only"
+
+
 def _state(job: Job) -> str:
     if not job["place"]:
         return state(job)
@@ -131,6 +140,7 @@ def facts(job: Job, now: float) -> list[list[str]]:
         "log": job["log"],
         "stderr": job.get("error_log"),
         "demand": _demand(job["demand"]),
+        "share": _share(job),
         "CPUs": _with_enforcement(job, "cpus", str(cpus)) if cpus else None,
         "RAM": _with_enforcement(job, "ram", format_size(ram)) if ram else None,
         "not before": begin and with_zone(begin, now if begin > now and not job["ended"] else None),

@@ -15,7 +15,7 @@ from gpud.core.state import lifecycle
 from gpud.core.state.model import AuditEvent, Gpu, GpuProcess, Job, Lease, LeasedGpu, Stint
 from gpud.core.state.table import Table
 from gpud.host.process import procfs
-from gpud.server import log_paths, suspension_views
+from gpud.server import log_paths, share_views, suspension_views
 
 MAX_UNSUCCESSFUL = 100
 
@@ -35,6 +35,7 @@ def jobs(table: Table, chosen: list[Job], viewer: int, waits: Waits | None = Non
     for job in chosen:
         view = _job(table, job, viewer)
         suspension_views.add_to_job(view, table, job)
+        share_views.add_to_job(view, table, job)
         if lifecycle.is_waiting(job) and (wait := found.get(waiters.get(job.id, 0))):
             _add_wait(view, wait if table.changes == changes else wait.as_guess())
         elif job.live and _is_made_up(job):
@@ -253,6 +254,7 @@ def grant(job: Job) -> replies.Grant:
         "uuids": [gpu.uuid for gpu in job.gpus],
         "visible": [_name_for_cuda(gpu, job.lease) for gpu in job.gpus],
         "ports": list(range(port, port + PORT_BLOCK)) if port else [],
+        "share_variables": share_views.variables(job),
     }
 
 

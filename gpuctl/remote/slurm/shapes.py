@@ -105,6 +105,8 @@ def _job(shell: Shell, record: Record, note: dict[str, Any], task: int | None, t
         "time_left": _time_left(shell, record),
         "idle": None,
         "enforced": None,
+        "share_limit": None,
+        "cap_problem": None,
         "nodes": record.nodes,
         "gpus": [],
         "uuids": [],

@@ -22,6 +22,7 @@ class ScriptJob:
 
     def __init__(self, order: Message, script: Message, argv: list[bytes], environment: dict[bytes, bytes]) -> None:
         self._order, self._script = order, script
+        self.text: bytes = script["text"]
         self.input = _open_input(order, script["input"])
         self.copy = Copy(argv[0], script["text"], script["tasks"], environment)
         self.argv = self.copy.command(argv[1:])

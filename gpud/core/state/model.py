@@ -298,6 +298,15 @@ class LeasedGpu:
 
 
 @dataclass(frozen=True, slots=True)
+class Share:
+    """What holds a sharer to its part of each GPU: a cap in the driver, or else only its variables."""
+
+    gpu_memory: int  # what CUDA reports as the total of its largest GPU; 0 if that is unknown
+    capped: bool = False
+    cap_problem: str | None = None  # why a job with a --gpu-mem has no cap
+
+
+@dataclass(frozen=True, slots=True)
 class Lease:
     holds: tuple[LeasedGpu, ...]  # its GPUs
     holders: tuple[Process, ...]  # the job ends when the last of them dies
@@ -309,6 +318,7 @@ class Lease:
     fenced: bool = False  # whether a device filter hides the other GPUs from it
     begun: float = 0  # uptime; each suspension moves it on, so that the time limit does not count that
     enforced: tuple[str, ...] = ()  # the host resources that its cgroup holds it to
+    share: Share | None = None  # releases before 0.4.0 gave a sharer neither a cap nor variables
     by_uuid: bool = False  # CUDA's numbers may not have been the driver's at the grant
     resumed: Now | None = None  # when it last got its GPU back
 
