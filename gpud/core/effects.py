@@ -97,6 +97,11 @@ class WatchGpusEmpty:
 
 
 @dataclass(frozen=True)
+class RenewCaps:
+    """A new probe reads the GPUs, so the driver may be new too, and know nothing of the caps."""
+
+
+@dataclass(frozen=True)
 class ExplainWaits:
     """The reasons for which jobs wait may have changed."""
 
@@ -121,6 +126,7 @@ Effect = (
     | Notify
     | ReadGpus
     | WatchGpusEmpty
+    | RenewCaps
     | ExplainWaits
     | ContinueSoon
 )

@@ -16,7 +16,7 @@ from gpud.core.bookings import admission as bookings
 from gpud.core.bookings import extensions
 from gpud.core.bookings import review as booking_review
 from gpud.core.effects import Effect
-from gpud.core.gpus import health, metering, readings, unleased_metering, unleased_spans, unleased_use
+from gpud.core.gpus import caps, health, metering, readings, unleased_metering, unleased_spans, unleased_use
 from gpud.core.jobs import (
     admission,
     adoption,
@@ -176,6 +176,8 @@ class Engine:
                 table.seen_running[job.id] = now.wall
             case events.RamMeasured():
                 metering.add(table, job, Usage(peak_ram=event.peak))
+            case events.CapRenewed():
+                return caps.renewed(table, job, event.problem, now)
             case events.WarningDue():
                 return supervision.warning_due(table, job, now)
             case events.TimeUp():
@@ -273,6 +275,8 @@ class Engine:
     def _schedule(self, event: events.GpusRead, now: Now) -> None:
         """The scheduling round. Every offer of GPUs is made here, so none rests on an old reading."""
         table = self.table
+        if table.problem and not event.reading.problem:
+            self._step.effects.append(effects.RenewCaps())
         self._record(readings.take_in(table, event.reading, event.before_event, now), now)
         self._record(readings.news(table, now) + unleased_use.news(table, now), now)
         if event.is_stale:

@@ -211,6 +211,12 @@ class RamMeasured:
 
 
 @dataclass(frozen=True)
+class CapRenewed:
+    job: Job
+    problem: str | None  # why its cap could not be set again
+
+
+@dataclass(frozen=True)
 class WarningDue:
     job: Job
 
@@ -303,6 +309,7 @@ ProcessEvent = (
     | LaunchMayBeRetried
     | SeenRunning
     | RamMeasured
+    | CapRenewed
     | WarningDue
     | TimeUp
     | CommandExited

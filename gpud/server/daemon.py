@@ -35,6 +35,7 @@ from gpud.server.verbs import leasing, routes
 from gpud.server.verbs.context import Parts
 from gpud.server.workers.archiver import Archiver
 from gpud.server.workers.booking_mail import BookingMail
+from gpud.server.workers.capper import Capper
 from gpud.server.workers.dispatch import Dispatcher
 from gpud.server.workers.enforcer import Enforcer
 from gpud.server.workers.forecaster import Forecaster
@@ -95,8 +96,18 @@ class Daemon:
         self._archiver = Archiver(ledger, store, launches, lambda: poller.settings.keep_history)
         mail = BookingMail(lambda: poller.settings, spawn)
         suspender = Suspender(ledger, poller, self._enforcer.shelter, spawn)
+        capper = Capper(ledger, self._enforcer)
         self._dispatcher = Dispatcher(
-            ledger, poller, self._launcher, self._supervisor, suspender, self._enforcer, notices, self._notifier, mail
+            ledger,
+            poller,
+            self._launcher,
+            self._supervisor,
+            suspender,
+            self._enforcer,
+            notices,
+            self._notifier,
+            mail,
+            capper,
         )
         self._parts = Parts(
             ledger=ledger,
@@ -105,6 +116,7 @@ class Daemon:
             forecaster=forecaster,
             accounts=accounts,
             enforcer=self._enforcer,
+            capper=capper,
             launches=launches,
             storage=Storage(store, launches),
             archiver=self._archiver,
@@ -149,6 +161,7 @@ class Daemon:
         self._listen(listening)
         self._spawn(self._tick())
         self._spawn(self._enforcer.keep_trying())
+        self._spawn(self._parts.capper.keep_caps())
         self._spawn(self._checkpoint())
         self._spawn(self._archiver.run())
         self._spawn(self._supervisor.keep_track(lambda: self._parts.settings.poll))

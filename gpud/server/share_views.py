@@ -18,7 +18,7 @@ def add_to_job(view: replies.Job, table: Table, job: Job) -> None:
     view["share_limit"], view["cap_problem"] = None, None
     share = job.lease.share if job.lease else None
     if share and share.capped:
-        view["share_limit"] = "cap"
+        view["share_limit"], view["cap_problem"] = "cap", table.lost_caps.get(job.id)
     elif share:
         # `gpuctl request` cannot set its script's variables.
         view["share_limit"] = "variables" if job.spec.is_contained else None

@@ -15,11 +15,15 @@
  *   N/linkK           the bus at the far end of NVLink K; N/ancestorM is the PCIe level towards GPU M
  *   N/sliceK          the N of the folder that describes its MIG slice K
  *   N/xid             an Xid, delivered once, and only to a process that has registered
+ *   N/limits/INODE    the hard and the soft limit of the cgroup whose folder has that inode. Without N/limits, limits
+ *                     are not supported. Setting one fails with the code in N/limit_error, blocks while N/limit_hang
+ *                     exists, after it has taken effect, and has no effect while N/limit_ignored exists
  *
  * -DNEWEST=1 or 2 leaves out the symbols of later drivers. -DWIDE gives the _v3 lists the longer
  * entries of drivers 535.43 to 535.85. -DUPGRADED is a library newer than the kernel's module, which refuses to
  * start while the file "old_module" exists.
  */
+#include <sys/stat.h>
 #include <time.h>
 
 #include "machine.h"
@@ -212,6 +216,45 @@ int nvmlDeviceGetGpuFabricInfo(Device device, struct fabric *out) {
     int result = figure(device, "fabric", &state);
     figure(device, "fabric_status", &out->status);
     out->state = state;
+    return result;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, Device *out) {
+    char known[96];
+    for (*out = 1; text(*out, "uuid", known, sizeof known) == OK; ++*out)
+        if (strcmp(known, uuid) == 0) return OK;
+    return NOT_FOUND;
+}
+
+struct limits { const char *cgroup; u64 soft, hard; };
+
+static int limit_file(Device device, const char *cgroup, char name[64]) {
+    char members[4096];
+    struct stat folder;
+    if (access(path(device, "limits"), F_OK) != 0) return NOT_SUPPORTED;
+    snprintf(members, sizeof members, "%s/cgroup.procs", cgroup);
+    if (access(members, F_OK) != 0 || stat(cgroup, &folder) != 0) return NOT_FOUND;
+    snprintf(name, 64, "limits/%llu", (u64)folder.st_ino);
+    return health(device);
+}
+
+int nvmlDeviceSetMemoryLimits_v1(Device device, struct limits *limits) {
+    char name[64];
+    u64 result = limit_file(device, limits->cgroup, name);
+    number(device, "limit_error", &result);
+    if (result != OK || access(path(device, "limit_ignored"), F_OK) == 0) return result;
+    FILE *file = fopen(path(device, name), "w");
+    fprintf(file, "%llu %llu", limits->hard, limits->soft);
+    fclose(file);
+    while (access(path(device, "limit_hang"), F_OK) == 0) usleep(10000);
+    return OK;
+}
+
+int nvmlDeviceGetMemoryLimits_v1(Device device, struct limits *out) {
+    char name[64];
+    int result = limit_file(device, out->cgroup, name);
+    out->soft = 0, out->hard = ~0ULL;
+    if (result == OK) number(device, name, &out->hard);
     return result;
 }
 

@@ -4,11 +4,11 @@ import math
 from dataclasses import replace
 
 from gpud.core.bookings.calendar import Calendar
-from gpud.core.gpus import sizes
+from gpud.core.gpus import caps
 from gpud.core.gpus.status import status_apart_from_leases, unexplained_memory
 from gpud.core.scheduler import explain, preemption
 from gpud.core.scheduler.plan import Plan
-from gpud.core.state.model import Job, Lease, LeasedGpu, Now, Process, Share
+from gpud.core.state.model import Job, Lease, LeasedGpu, Now, Process
 from gpud.core.state.records import Overtaken, Protected, Record, Started
 from gpud.core.state.table import Offer, Table
 from gpud.core.suspension.budget import Budget
@@ -88,7 +88,7 @@ def lease_for(table: Table, job: Job, holders: tuple[Process, ...], command: Pro
         deadline=None if demand.time is None else now.uptime + demand.time,
         port=_free_port(table, job) if command else None,
         begun=now.uptime,
-        share=Share(max(sizes.room(managed[uuid]) for uuid in offer.uuids)) if demand.share and gpus else None,
+        share=caps.share_for(table, job, [managed[uuid] for uuid in offer.uuids]),
         by_uuid=_cuda_may_skip_a_gpu(table),
     )
 
@@ -103,7 +103,7 @@ def take(
         return []
     if [gpu.uuid for gpu in current.holds] != [gpu.uuid for gpu in lease.holds]:
         return []
-    lease = replace(lease, begun=current.begun, deadline=current.deadline)
+    lease = replace(lease, begun=current.begun, deadline=current.deadline, port=current.port)
     spec, waited_for = job.spec, table.offers[job.id].waited_for
     return [Started(now.wall, job.id, lease, spec.uid, spec.key, shown, spec.demand.share, waited_for, code_changed)]
 

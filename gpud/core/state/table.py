@@ -86,6 +86,7 @@ class Table:
     early_peaks: dict[int, tuple[float, int]] = field(default_factory=dict)  # see gpus/metering.py
     idleness: dict[int, Idleness] = field(default_factory=dict)
     warned_of_overrun: set[int] = field(default_factory=set)  # see scheduler/overrun.py
+    lost_caps: dict[int, str] = field(default_factory=dict)  # see gpus/caps.py
     exiting: set[int] = field(default_factory=set)  # the command has ended, and its status is about to come
     unsignalled: set[int] = field(default_factory=set)  # being ended, but no signal has reached the command
     seen_running: dict[int, float] = field(default_factory=dict)  # when last, on the wall clock
@@ -176,6 +177,7 @@ class Table:
         self.early_peaks.pop(job, None)
         self.idleness.pop(job, None)
         self.warned_of_overrun.discard(job)
+        self.lost_caps.pop(job, None)
         self.exiting.discard(job)
         self.unsignalled.discard(job)
         self.seen_running.pop(job, None)

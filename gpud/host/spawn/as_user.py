@@ -56,7 +56,7 @@ def _spawn(code: str, stdin: int, stderr: int | None) -> subprocess.Popen[bytes]
     return subprocess.Popen(python(code), stdin=stdin, stdout=quiet, stderr=stderr, cwd="/", start_new_session=True)
 
 
-def _last_line(said: bytes) -> str:
+def last_line(said: bytes) -> str:
     return printable(said.decode(errors="replace").strip().rpartition("\n")[2])[:MAX_COMPLAINT]
 
 
@@ -73,7 +73,7 @@ def complaint(child: subprocess.Popen[bytes]) -> str:
     """The last line of its stderr, once it has closed that."""
     assert child.stderr
     with child.stderr:
-        return _last_line(child.stderr.read(1 << 16))
+        return last_line(child.stderr.read(1 << 16))
 
 
 class Said:

@@ -116,7 +116,7 @@ async def begin(call: Call, request: requests.Begin) -> Reply:
         )
     intake.check_command(request.shown or ())
     code_changed = request.code_changed and request.code_changed[:MAX_NAME]
-    async with parts.starting:
+    async with parts.turn_to_start(job):
         if lifecycle.is_waiting(job) and job.attempt == request.attempt:
             await leasing.start(call, job, (call.process,), command.process, request.shown, code_changed)
     if parts.table.unwritable and lifecycle.is_waiting(job):

@@ -5,9 +5,11 @@ import os
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from weakref import WeakValueDictionary
 
 from gpuctl.protocol import mentions
 from gpuctl.protocol.wire import Refusal
+from gpud.core.gpus import caps
 from gpud.core.state.model import Job, Process
 from gpud.core.state.table import Table
 from gpud.host.accounts import Accounts
@@ -18,6 +20,7 @@ from gpud.server.storage import Storage
 from gpud.server.transport.connection import Connection
 from gpud.server.transport.pacing import Pacer
 from gpud.server.workers.archiver import Archiver
+from gpud.server.workers.capper import Capper
 from gpud.server.workers.enforcer import Enforcer
 from gpud.server.workers.forecaster import Forecaster
 from gpud.server.workers.notices import Notices
@@ -34,6 +37,7 @@ class Parts:
     forecaster: Forecaster
     accounts: Accounts
     enforcer: Enforcer
+    capper: Capper
     launches: Launches
     storage: Storage
     archiver: Archiver
@@ -43,6 +47,17 @@ class Parts:
     log_prefix: bytes | None  # where logs go by default, if not to their owner's home
     changed: asyncio.Event = field(default_factory=asyncio.Event)  # pulsed at each record
     starting: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while a job is being contained
+    _starting_by_job: WeakValueDictionary[int, asyncio.Lock] = field(default_factory=WeakValueDictionary)
+
+    @asynccontextmanager
+    async def turn_to_start(self, job: Job) -> AsyncIterator[None]:
+        """Jobs start one at a time. But one that may wait for the driver to set its cap holds up no other job."""
+        async with self._starting_by_job.setdefault(job.id, asyncio.Lock()):
+            if caps.may_get_one(self.table, job):
+                yield
+            else:
+                async with self.starting:
+                    yield
 
     @property
     def table(self) -> Table:

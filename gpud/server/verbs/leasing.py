@@ -76,7 +76,7 @@ async def take(call: Call, request: requests.Take) -> Reply:
         )
     if job.spec.kind == "request" and lifecycle.is_waiting(job):
         refuse_if_locked(call, "request")
-    async with parts.starting:
+    async with parts.turn_to_start(job):
         if lifecycle.is_waiting(job):
             await start(call, job, *_processes(call, job, request))
         if lifecycle.is_waiting(job):
@@ -99,7 +99,11 @@ async def start(
         parts.ledger.handle(events.OfferFailed(job))
         return
     if command:
-        lease = await parts.enforcer.contain(job, lease)
+        asked = job.spec.demand
+        lease = await parts.capper.contain(job, lease)
+        if (asked.share, asked.gpu_mem) != (job.spec.demand.share, job.spec.demand.gpu_mem):
+            parts.ledger.handle(events.OfferFailed(job))  # `update` came meanwhile, so its cap would be the wrong one
+            return
     try:
         parts.ledger.handle(events.TakeOffer(job, lease, shown, code_changed))
     except Refusal:

@@ -7,6 +7,7 @@ from gpud.core import effects, events
 from gpud.core.effects import Effect
 from gpud.server.ledger import Ledger
 from gpud.server.workers.booking_mail import BookingMail
+from gpud.server.workers.capper import Capper
 from gpud.server.workers.enforcer import Enforcer
 from gpud.server.workers.launcher import Launcher
 from gpud.server.workers.notices import Notices
@@ -27,6 +28,7 @@ class Dispatcher:
     notices: Notices
     notifier: Notifier
     booking_mail: BookingMail
+    capper: Capper
     _is_continuing: bool = field(default=False, init=False)
 
     def carry_out(self, effect: Effect) -> None:
@@ -40,6 +42,8 @@ class Dispatcher:
                 self.poller.wake()
             case effects.WatchGpusEmpty():
                 self.poller.read_until_empty()
+            case effects.RenewCaps():
+                self.capper.renew_soon()
             case effects.SendStanding():
                 self.notices.send_standing(effect.job)
             case effects.CleanUp():

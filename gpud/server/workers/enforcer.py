@@ -61,6 +61,10 @@ class Enforcer:
         return None if self.settings.cgroups else "the `cgroups` setting is false"
 
     @property
+    def base_cgroup(self) -> Cgroup:
+        return self._containment.base
+
+    @property
     def is_locked(self) -> bool:
         return self.settings.enforce == "lock"
 
