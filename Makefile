@@ -48,7 +48,7 @@ test-system: setup ## The package under a real systemd and sshd, on Debian 12 an
 test-vm: setup ## The package on a real kernel, under QEMU: RAM, swap, processors and a power cut. It needs root
 	$(BIN)/pytest --timeout 900 -m vm $(ARGS)
 
-test-programs: setup ## PyTorch on the CPU, torchrun, accelerate, uv, conda, submitit, Hydra, Optuna and Snakemake, and gpud from a wheel. It installs them, and some need root
+test-programs: setup ## PyTorch and JAX on the CPU, torchrun, accelerate, uv, conda, submitit, Hydra, Optuna and Snakemake, and gpud from a wheel. It installs them, and some need root
 	@tools/programs
 	@# A file's tests run in turn: their daemons would give out the same ports.
 	$(BIN)/pytest -n 2 --dist loadfile --timeout 600 -m programs $(ARGS)
