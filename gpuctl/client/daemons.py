@@ -301,6 +301,7 @@ def _add_new_fields(jobs: list[replies.Job], now: float) -> None:
             job.setdefault(name, None)  # type: ignore[misc]
         job.setdefault("share_limit", None)
         job.setdefault("cap_problem", None)
+        job.setdefault("gpu_mem_advice", None)
         job.setdefault("retried_as", [])
         job["demand"].setdefault("suspendable", False)
         job["demand"].setdefault("idle", None)

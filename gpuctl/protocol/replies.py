@@ -159,11 +159,17 @@ class _OfStudies(TypedDict, total=False):
     cause: str | None  # of its end
 
 
+class MemoryAdvice(TypedDict):
+    peak: int  # bytes, on any one GPU
+    enough: int  # a --gpu-mem that should do
+
+
 class _OfShares(TypedDict, total=False):
     """Releases before 0.4.0 send none of these."""
 
     share_limit: str | None  # "cap" or "variables"
     cap_problem: str | None
+    gpu_mem_advice: MemoryAdvice | None
 
 
 class _JobExtras(_FromTarget, _Prospect, _OfSuspending, _OfStudies, _OfShares, total=False):

@@ -1,9 +1,10 @@
-"""The variables that keep a framework within its job's share of a GPU, where the driver has no hard cap.
+"""What the daemon and its clients both know about shares of a GPU's memory.
 
-The daemon sends them with the grant, and client/variables.py sets those that the user has not.
+Where the driver has no hard cap, variables keep a framework within its job's share. The daemon sends them with the
+grant, and client/variables.py sets those that the user has not.
 """
 
-from gpuctl.protocol.units import MIB
+from gpuctl.protocol.units import MIB, format_size
 
 # A process's CUDA context and libraries count towards its share, but a framework's limit leaves them out.
 CONTEXT_MEMORY = 768 * MIB
@@ -25,3 +26,9 @@ def share_variables(share: int | None, gpu_memory: int) -> dict[str, str]:
     millionths = max(1, 1_000_000 * limit // gpu_memory)
     fraction = f"{millionths / 1_000_000:.6f}"
     return _ON_DEMAND | dict.fromkeys(_FRACTIONS, fraction) | dict.fromkeys(_SIZES, str(limit))
+
+
+def advice_in_words(peak: int, asked: int, enough: int) -> str:
+    """The end of a sentence about a job that used far less than its --gpu-mem."""
+    used = f"used up to {format_size(peak)} of a GPU's memory, and asked for {format_size(asked)}"
+    return f"{used}; --gpu-mem {format_size(enough)} should do, and may start sooner"

@@ -2,6 +2,7 @@
 
 from gpuctl.client.job_request import JobRef, start_times
 from gpuctl.protocol.replies import Demand, Job
+from gpuctl.protocol.shares import advice_in_words
 from gpuctl.protocol.units import commas, count, format_size, format_time
 from gpuctl.views.text import (
     command_line,
@@ -58,6 +59,11 @@ def _share(job: Job) -> str | None:
     if problem:
         return f"{'variables only' if limit else 'watched only'}; no hard cap, since {problem}"
     return limit and "variables only"
+
+
+def _advice(job: Job) -> str | None:
+    advice, asked = job.get("gpu_mem_advice"), job["demand"]["gpu_mem"]
+    return f"it {advice_in_words(advice['peak'], asked, advice['enough'])}" if advice and asked else None
 
 
 def _state(job: Job) -> str:
@@ -159,6 +165,7 @@ def facts(job: Job, now: float) -> list[list[str]]:
         "exit status": job["exit_code"],
         "signal": job["signal"],
         "peak GPU memory": job["peak_gpu_memory"] and at_least + format_size(job["peak_gpu_memory"]),
+        "advice": _advice(job),
         "peak RAM": job["peak_ram"] and at_least + format_size(job["peak_ram"]),
         "GPU use": None if use is None else f"{use:.0%}",
         "energy": None if job["energy"] is None else f"{at_least}{job['energy'] / 3.6e6:.3f} kWh",

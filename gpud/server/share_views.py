@@ -2,6 +2,7 @@
 
 from gpuctl.protocol import replies
 from gpuctl.protocol.shares import share_variables
+from gpud.core.gpus import memory_advice
 from gpud.core.state.model import Job
 from gpud.core.state.table import Table
 
@@ -15,6 +16,8 @@ def variables(job: Job) -> dict[str, str]:
 
 
 def add_to_job(view: replies.Job, table: Table, job: Job) -> None:
+    peak, enough = job.usage.peak_on_one_gpu, memory_advice.enough(job, job.usage)
+    view["gpu_mem_advice"] = {"peak": peak, "enough": enough} if peak and enough else None
     view["share_limit"], view["cap_problem"] = None, None
     share = job.lease.share if job.lease else None
     if share and share.capped:

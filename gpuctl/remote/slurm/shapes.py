@@ -107,6 +107,7 @@ def _job(shell: Shell, record: Record, note: dict[str, Any], task: int | None, t
         "enforced": None,
         "share_limit": None,
         "cap_problem": None,
+        "gpu_mem_advice": None,
         "nodes": record.nodes,
         "gpus": [],
         "uuids": [],

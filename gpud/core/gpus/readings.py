@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpud.core.gpus import bystanders, health, metering, unleased_metering
+from gpud.core.gpus import bystanders, health, memory_advice, metering, unleased_metering
 from gpud.core.gpus.status import awaits_reading, leftover, status_of
 from gpud.core.state.model import Gpu, Now, Reading, Sample
 from gpud.core.state.records import Cleared, Inventory, Noted, Record
@@ -35,6 +35,7 @@ def take_in(table: Table, reading: Reading, before_event: int, now: Now) -> list
         records.append(Inventory(now.wall, tuple(gpus.values())))
     records += [Cleared(now.wall, uuid) for uuid in table.state.vacancies if not leftover(table, uuid)]
     metering.take_in(table, now)
+    memory_advice.take_in(table, now)
     unleased_metering.take_in(table, now)
     return records + health.xids(table, now)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from signal import Signals
 
 from gpuctl.protocol.units import format_time
+from gpud.core.gpus import memory_advice
 from gpud.core.jobs import time_limits
 from gpud.core.state import lifecycle
 from gpud.core.state.model import Cause, Job, Now, Outcome
@@ -80,7 +81,9 @@ def finish_as(table: Table, job: Job, verdict: Verdict, now: Now) -> list[Record
     usage = table.usage_of(job)
     if job.lease and _runs_again(table, job, verdict):
         return [Requeued(now.wall, job.id, verdict.reason, retry=verdict.outcome == "failed", usage=usage)]
-    return [Ended(now.wall, job.id, verdict.outcome, verdict.reason, usage, verdict.cause)]
+    usage = memory_advice.with_sure_peak(table, job, verdict.outcome, now)
+    ended = Ended(now.wall, job.id, verdict.outcome, verdict.reason, usage, verdict.cause)
+    return [*memory_advice.notes(job, usage, now), ended]
 
 
 def _runs_again(table: Table, job: Job, verdict: Verdict) -> bool:

@@ -380,6 +380,7 @@ class Usage:
     peak_ram: int | None = None
     partial: bool = False  # the job ran for a time while no daemon measured it
     idle: float | None = None  # GPU-seconds in which its GPUs did no work; release 0.1.0 did not measure them
+    peak_on_one_gpu: int | None = None  # set at the end of a job with a --gpu-mem, if it was measured well enough
 
     def plus(self, other: "Usage") -> "Usage":
         return Usage(

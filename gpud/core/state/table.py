@@ -25,6 +25,18 @@ class Idleness:
 
 
 @dataclass
+class MemoryWatch:
+    """What the readings have shown of a job with a --gpu-mem. Times are uptime. See gpus/memory_advice.py."""
+
+    read_at: float
+    peak: int = 0  # on any one GPU
+    first_used: float | None = None
+    last_used: float = 0
+    has_gap: bool = False
+    unclear_readings: int = 0
+
+
+@dataclass
 class FailedLaunches:
     """Of one job or sweep, since its last start. See jobs/launch_failures.py."""
 
@@ -84,6 +96,7 @@ class Table:
     usage: dict[int, Usage] = field(default_factory=dict)  # newer than the job's own
     gpu_processes: dict[int, list[GpuProcess]] = field(default_factory=dict)  # on any GPU, at the last reading
     early_peaks: dict[int, tuple[float, int]] = field(default_factory=dict)  # see gpus/metering.py
+    memory_watches: dict[int, MemoryWatch] = field(default_factory=dict)
     idleness: dict[int, Idleness] = field(default_factory=dict)
     warned_of_overrun: set[int] = field(default_factory=set)  # see scheduler/overrun.py
     lost_caps: dict[int, str] = field(default_factory=dict)  # see gpus/caps.py
@@ -175,6 +188,7 @@ class Table:
         self.usage.pop(job, None)
         self.gpu_processes.pop(job, None)
         self.early_peaks.pop(job, None)
+        self.memory_watches.pop(job, None)
         self.idleness.pop(job, None)
         self.warned_of_overrun.discard(job)
         self.lost_caps.pop(job, None)
