@@ -162,6 +162,17 @@ def test_a_call_that_hangs_is_given_up_and_holds_up_no_other_job(gpud, driver):
     assert_falls_back(gpud, driver, "did not answer for an earlier job")
 
 
+def test_a_share_that_is_changed_while_its_cap_is_being_set_gets_the_new_size(gpud, driver):
+    driver.set(0, limit_hang=1)
+    sharer = gpud.start().gated("--share", "--gpu-mem", "1G", "--gpu-ids", 0)
+    until(lambda: limit_files(driver), "the call")
+    gpud.ok("update", sharer, "--gpu-mem", "5G")
+    until(lambda: gpud.listing()["gpus"][0]["reason"] == "starting", "a new offer")
+    driver.set(0, limit_hang=None)
+    gpud.await_state(sharer, "running")
+    assert limits_of(gpud, driver, sharer) == [CAPPED, None]
+
+
 def test_dmem_is_handed_down_only_in_gpuds_own_cgroups(tmp_path):
     """On plain folders, since few kernels have the controller."""
     base = tmp_path / "gpud.slice/jobs.scope"
