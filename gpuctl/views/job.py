@@ -2,6 +2,7 @@
 
 from gpuctl.client.job_request import JobRef, start_times
 from gpuctl.protocol.replies import Demand, Job
+from gpuctl.protocol.shares import advice_in_words
 from gpuctl.protocol.units import commas, count, format_size, format_time
 from gpuctl.views.text import (
     command_line,
@@ -49,6 +50,20 @@ def _with_enforcement(job: Job, resource: str, amount: str) -> str:
     if not job["pid"]:
         return amount
     return amount + (", enforced" if resource in (job["enforced"] or ()) else ", counted, not enforced")
+
+
+def _share(job: Job) -> str | None:
+    limit, problem = job.get("share_limit"), job.get("cap_problem")
+    if limit == "cap":
+        return f"a hard cap, which may be gone: {problem}" if problem else "a hard cap, in the driver"
+    if problem:
+        return f"{'variables only' if limit else 'watched only'}; no hard cap, since {problem}"
+    return limit and "variables only"
+
+
+def _advice(job: Job) -> str | None:
+    advice, asked = job.get("gpu_mem_advice"), job["demand"]["gpu_mem"]
+    return f"it {advice_in_words(advice['peak'], asked, advice['enough'])}" if advice and asked else None
 
 
 def _state(job: Job) -> str:
@@ -133,6 +148,7 @@ def facts(job: Job, now: float) -> list[list[str]]:
         "log": job["log"],
         "stderr": job.get("error_log"),
         "demand": _demand(job["demand"]),
+        "share": _share(job),
         "CPUs": _with_enforcement(job, "cpus", str(cpus)) if cpus else None,
         "RAM": _with_enforcement(job, "ram", format_size(ram)) if ram else None,
         "not before": begin and with_zone(begin, now if begin > now and not job["ended"] else None),
@@ -152,6 +168,7 @@ def facts(job: Job, now: float) -> list[list[str]]:
         "exit status": job["exit_code"],
         "signal": job["signal"],
         "peak GPU memory": job["peak_gpu_memory"] and at_least + format_size(job["peak_gpu_memory"]),
+        "advice": _advice(job),
         "peak RAM": job["peak_ram"] and at_least + format_size(job["peak_ram"]),
         "GPU use": None if use is None else f"{use:.0%}",
         "energy": None if job["energy"] is None else f"{at_least}{job['energy'] / 3.6e6:.3f} kWh",

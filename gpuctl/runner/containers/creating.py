@@ -29,7 +29,7 @@ def for_job(engine: Engine, job: Job, options: list[Option], *, can_give_gpus: b
         options = [Option("--gpus", "all"), *options]
     changed = [each for option in options for each in _with_own_gpus(engine, job, option, by_cdi)]
 
-    variables = dict(job.variables)
+    variables = job.variables_beside([value.partition("=")[0] for value in words.values(options, "-e", "--env")])
     if not asks_for_gpus and not words.has(options, ["--gpus"]):
         variables[gpus.VARIABLE] = commas(job.uuids) or "void"  # CUDA's images say `all`
     ours = [Option("--env", f"{name}={value}") for name, value in variables.items()]

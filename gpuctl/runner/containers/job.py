@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from gpuctl import terminal
@@ -32,12 +32,17 @@ class Job:
         if not (id.isdecimal() and key) or uuids is None or indices is None:
             return None
         passed_on = {name: value for name, value in variables.items() if _PASSED_ON.fullmatch(name)}
-        for entry in variables.get("GPUD_DEFAULTS", "").split():
+        for entry in f"{variables.get('GPUD_DEFAULTS', '')} {variables.get('GPUD_SHARE_DEFAULTS', '')}".split():
             name, _, value = entry.partition("=")
             if variables.get(name) == value:
                 passed_on[name] = value
         mark = f"{id}/{variables.get('GPUD_ATTEMPT', 1)}"
         return Job(int(id), key, mark, uuids.replace(",", " ").split(), indices.replace(",", " ").split(), passed_on)
+
+    def variables_beside(self, own: Collection[str]) -> dict[str, str]:
+        """For a container that is given variables of these names. JAX fails if its fraction is set under both names."""
+        left_out = {*own, "XLA_PYTHON_CLIENT_MEM_FRACTION"} if "XLA_CLIENT_MEM_FRACTION" in own else own
+        return {name: value for name, value in self.variables.items() if name not in left_out}
 
     def cgroup_for_containers(self) -> replies.Containers:
         """A job that is over is refused. Any other trouble is a `problem`: the container would run without gpud too."""

@@ -31,8 +31,8 @@ def put_in_job(job: Job, name: str, service: Service) -> None:
         environment[gpus.VARIABLE] = gpus.as_variable(job, environment[gpus.VARIABLE])
     elif not (requests or service.get("devices")):
         environment[gpus.VARIABLE] = commas(job.uuids) or "void"  # CUDA's images say `all`
-    for variable, value in job.variables.items():
-        environment.setdefault(variable, value.replace("$", "$$"))
+    for variable, value in job.variables_beside(environment).items():
+        environment[variable] = value.replace("$", "$$")
     service.setdefault("labels", {})[LABEL] = job.mark
 
 

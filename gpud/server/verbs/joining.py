@@ -55,6 +55,8 @@ async def containers(call: Call, request: requests.Containers) -> replies.Contai
         name = await call.parts.containers.cgroup_for(job)
     except NoCgroup as problem:
         return {"cgroup": None, "slice": None, "problem": str(problem)}
+    if await call.parts.capper.cap_cgroup(job, name):
+        call.parts.capper.renew_soon()  # it tries again, and tells the job's owner
     return {"cgroup": name, "slice": slices.unit_of(name), "problem": None}
 
 
