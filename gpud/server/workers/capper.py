@@ -67,7 +67,8 @@ class Capper:
     async def _set(self, job: Job, lease: Lease, cgroup: str) -> Answer:
         folder, size = Cgroup(cgroup).path, job.spec.demand.gpu_mem
         assert size
-        await in_thread(partial(dmem.hand_down, self._enforcer.base_cgroup.path, folder))
+        base = folder.parent if cgroup == lease.containers else self._enforcer.base_cgroup.path
+        await in_thread(partial(dmem.hand_down, base, folder))
         answer = await self._limiter.set_limit(folder, [gpu.uuid for gpu in lease.holds], size)
         if answer.problem and not answer.may_be_set and (top := await in_thread(partial(dmem.withheld_by, folder))):
             hint = f"the driver may need the dmem controller, which {top} does not hand down"

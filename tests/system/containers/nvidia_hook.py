@@ -11,7 +11,7 @@ import stat
 import sys
 from pathlib import Path
 
-sys.path.append("/usr/lib/gpud")
+sys.path.append("/opt/hook")
 from gpud.host.isolation import devfilter
 from gpud.host.process import procfs
 from gpud.host.process.cgroup import Cgroup

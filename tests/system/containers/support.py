@@ -41,6 +41,7 @@ def start_docker(machine, **settings):
     machine.ok(_write("/etc/gpu-minors.json", json.dumps(minors)))
     hook = Path(__file__).with_name("nvidia_hook.py").read_text()
     machine.ok(_write("/usr/bin/nvidia-container-runtime-hook", hook))
+    machine.ok("mkdir /opt/hook && cp -a /usr/lib/gpud/gpud /usr/lib/gpud/gpuctl /opt/hook")  # it outlasts the package
     pack_image(machine)
     machine.ok("usermod -aG docker alice && usermod -aG docker bob")
     restart_docker(machine, **settings)

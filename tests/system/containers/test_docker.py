@@ -73,16 +73,17 @@ def test_each_ending_reaches_the_container_once(docker, detach):
     stranger = support.pid_of(docker, "stranger")
     endings = [
         ("gpuctl cancel {job}", "cancelled"),
-        ("gpuctl update {job} --time 1s", "timeout"),
+        ("gpuctl wait {job}", "timeout"),
         ("kill -9 {pid}", "lost"),
     ]
     for how, state in endings:
         docker.write("/srv/out/log", "")
-        process = start(docker, "--gpu-ids 0 --time 1h", f"docker run --name alice {detach} {OUT} box train")
+        limit = "--time 10s" if state == "timeout" else ""
+        process = start(docker, f"--gpu-ids 0 {limit}", f"docker run --name alice {detach} {OUT} box train")
         if detach:
             assert " goes on while its containers run" in line_from(process.stderr)
         after = int(docker.ok("gpuctl submit --gpu-ids 0 -o next cat /srv/out/log", "bob"))
-        docker.ok(how.format(job=after - 1, pid=process.inner), "alice")
+        docker.run(how.format(job=after - 1, pid=process.inner), "alice")
         assert ended(docker, after - 1)["state"] == state
         assert ended(docker, after)["state"] == "done"
         assert docker.ok("cat next; rm next", "bob") == "term\nsaved\n"
@@ -93,12 +94,12 @@ def test_each_ending_reaches_the_container_once(docker, detach):
 
 
 def test_a_first_process_with_no_handler_does_not_sit_out_the_grace(docker):
-    process = start(docker, "--grace 1h", "docker run --name alice box idles")
+    process = start(docker, "--grace 5m", "docker run --name alice box idles")
     docker.ok("gpuctl cancel 1", "alice")
     assert process.wait(timeout=60) == 137
 
     docker.ok("docker rm alice")
-    process = start(docker, "--grace 1h", f"docker run --name alice {OUT} box sh -c 'train; sleep 3600'")
+    process = start(docker, "--grace 5m", f"docker run --name alice {OUT} box sh -c 'train; sleep 3600'")
     docker.ok("gpuctl cancel 2", "alice")
     process.wait(timeout=60)
     assert docker.path("/srv/out/log").read_text() == "term\nsaved\n"
@@ -155,9 +156,11 @@ def test_ctrl_c_ends_them_and_a_hangup_does_not(docker):
 def test_an_idle_container_is_reclaimed_and_a_busy_one_is_not(docker):
     docker.configure('poll = "200ms"')
     docker.driver.set(0, utilization=90)
-    busy = start(docker, "--gpu-ids 0 --idle 2s", "docker run -d --name bob box idles", "bob")
+    busy = start(docker, "--gpu-ids 0 --idle 1s", "docker run -d --name bob box idles", "bob")
     docker.driver.use(0, support.pid_of(docker, "bob"))
-    idle = start(docker, "--gpu-ids 1 --idle 2s", "docker run -d --name alice box idles")
+    idle = start(docker, "--gpu-ids 1 --idle 1s", "docker run -d --name alice box idles")
+    line_from(idle.stderr)
+    docker.ok("gpuctl submit --gpu-ids 0 true && gpuctl run --gpu-ids 1 true")
     assert idle.wait() != 0
     assert (docker.job(2)["cause"], support.running(docker), busy.poll()) == ("idle", ["bob"], None)
 

@@ -46,7 +46,7 @@ def test_neither_gpud_nor_its_package_reloads_systemd_while_a_container_runs(doc
     docker.ok("gpuctl run --ram 1G --cpus 1 -- docker run --rm box true", "alice")
     until(lambda: not support.slices(docker), "the slice to go")
     upgrade = docker.dpkg_install(package)
-    assert (upgrade.returncode, "systemd was not reloaded" in upgrade.stdout) == (0, True)
+    assert (upgrade.returncode, "systemd was not reloaded" in upgrade.stderr) == (0, True)
     docker.ok("gpuctl run true && dpkg --purge gpud")
     assert docker.dpkg_install(package).returncode == 0
     docker.ok("gpuctl run true && systemctl is-enabled gpud")
