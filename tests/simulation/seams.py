@@ -88,8 +88,35 @@ class Containment:
         return containment.Placement(group, enforced=("--ram",) if ram_limit else ())
 
     def remove_empty(self, keep=()):
-        self._kernel.cgroups &= {proc.cgroup for proc in self._kernel.procs.values()} | set(keep)
-        return set(self._kernel.cgroups)
+        own = {name for name in self._kernel.cgroups if self.base.contains(name)}
+        left = own & ({proc.cgroup for proc in self._kernel.procs.values()} | set(keep))
+        self._kernel.cgroups -= own - left
+        return left
+
+
+class Slices:
+    def __init__(self, world):
+        self._world, self._cgroups = world, world.kernel.cgroups
+
+    def new_name(self, job):
+        return f"/slices/{job}_{self._world.rng.randrange(1 << 32):x}.slice"
+
+    def existing(self):
+        return sorted(name for name in self._cgroups if name.startswith("/slices/"))
+
+    def make(self, name, minors, needs):
+        self._cgroups.add(name)
+        self._world.cgroups.make(Cgroup(name), None)
+
+    def shut(self, name):
+        pass  # no container comes late here
+
+    def remove(self, name):
+        if not self._world.kernel.members(name):
+            self._cgroups.discard(name)
+
+    def share_ram(self, own, name, limit):
+        pass
 
 
 def _modules(package):
@@ -155,8 +182,9 @@ def _cgroups(patch, world):
     patch.setattr(cgroup, "_mount", cgroup._mount.__wrapped__)
     patch.setattr(enforcer.Enforcer, "expect_start", lambda _: None)
     patch.setattr(enforcer, "containment_for", lambda _: Containment(world))
+    patch.setattr(enforcer, "Slices", lambda *_: Slices(world))
     patch.setattr(enforcer, "_is_system_service", lambda _: False)
-    patch.setattr(oom, "cause", lambda _: None)
+    patch.setattr(oom, "cause", lambda *_: None)
     patch.setattr(Lock, "lift", lambda _: False)
 
 

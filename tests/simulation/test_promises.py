@@ -29,7 +29,7 @@ RARE = (
     *(f"succeeds unseen {how}" for how in ("with a time limit", "while preemptible", "while idle")),
     *("folder is away", "mount hangs", "module is missing", "held for failing launches", "reclaimed"),
     *("user is at the limit", "slow name is awaited", "notified of start", "notified of end", "delivery fails"),
-    "a job is mentioned",
+    *("a job is mentioned", "container outlives its command"),
     *("reservations", "limits", "unleased", "ls", "show", "forecast is made", "maintenance is planned"),
     *("promised booking begins", "owner starts in a booking", "owner waits for empty booked GPUs"),
     *("job starts just before a booking", "preempted before a booking", "job is in a booking's way"),

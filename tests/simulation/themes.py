@@ -76,6 +76,7 @@ THEMES = {
     "everything": _EVERYTHING,
     "disk": replace(
         _EVERYTHING,
+        changes=_EVERYTHING.changes | {Errand.start_container: 4},
         faults={faults.die_in_a_write: 20, faults.power_cut: 1, faults.failing_disk: 2, faults.full_disk: 1},
         lulls=(0.7, 1.5),
         slow_readings=0,
@@ -83,6 +84,7 @@ THEMES = {
     "processes": replace(
         _EVERYTHING,
         work=_EVERYTHING.work | {Errand.request: 12},
+        changes=_EVERYTHING.changes | {Errand.start_container: 8},
         faults={faults.kill: 5, faults.pile_on: 3, faults.crash: 1},
         lulls=(3, 6),
         slow_readings=0.3,

@@ -158,6 +158,21 @@ class Errand:
         self.witness.told(id, f"{guest} has joined", lambda job: not guest.alive or guest.identity in job.guests)
         yield from compute(self.world, guest, forks=False)
 
+    def start_container(self):
+        """A job's docker asks where to put it. This process then becomes the container, with no parent in the job."""
+        if not (tenures := [tenure for tenure in self.witness.tenures if tenure.is_contained]):
+            return
+        chosen, container = self.rng.choice(tenures), self.proc
+        command, container.uid = chosen.procs[0], chosen.order.uid
+        reply = yield from self.link.insist("containers", job=chosen.job, key=command.key)
+        if not (reply and reply["cgroup"] in self.kernel.cgroups and command.alive):
+            return
+        container.role, container.cgroup, container.tenure = "container", reply["cgroup"], chosen
+        chosen.procs.append(container)
+        chosen.in_doubt = True  # its command may succeed, and the job still be cut short
+        yield from compute(self.world, container, forks=False)
+        self.world.trace.reached["container outlives its command"] += not command.alive
+
     def submit(self):
         rng, before = self.rng, self._recent("submit") if self.maybe(0.3) else None
         order = self.new_order("submit")

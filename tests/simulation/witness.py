@@ -315,7 +315,10 @@ class Witness:
         if (tenure := proc.tenure) and tenure.is_contained:
             order = tenure.order
             overdue = self._world.agenda.now - (tenure.asked_at + min(order.limits))
-            is_over = order.called_off or tenure.state_is_lost or not all(minder.alive for minder in tenure.minders)
+            minders = tenure.minders
+            if proc.role == "container" and (minders[0].status or 0) >= 0:
+                minders = minders[1:]  # it may outlive a command that no signal has killed
+            is_over = order.called_off or tenure.state_is_lost or not all(minder.alive for minder in minders)
             due = is_over or overdue >= 0
             tenure.signalled |= proc.role == "command"
             self._world.trace.reached["reclaimed" if order.may_be_reclaimed else "preempted"] += not due

@@ -33,7 +33,7 @@ def cancel(table: Table, job: Job, verdict: Verdict, now: Now, *, force: bool = 
         return [endings.ending_record(job, verdict, kill_at, now)]
     if lifecycle.is_waiting(job) or (force and not job.spec.is_contained):
         return endings.finish(table, job, verdict, now)
-    if job.exit_code == 0 and job.spec.kind != "shell":
+    if job.exit_code == 0 and job.spec.kind != "shell" and not job.lingering:
         verdict = endings.verdict_of_exit(0, None)  # only what it left behind is still to be ended
     if force:
         return [endings.ending_record(job, endings.verdict_so_far(job) or verdict, now.uptime, now)]

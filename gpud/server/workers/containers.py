@@ -62,7 +62,7 @@ class Containers:
     def retire_unused(self) -> None:
         if not self._of_jobs:
             return
-        for name in self._of_jobs - self._in_use():
+        for name in sorted(self._of_jobs - self._in_use()):
             self._of_jobs.remove(name)
             self._retiring.add(name)
             self._spawn(self._retire(name))
@@ -85,7 +85,7 @@ class Containers:
         self._of_jobs |= self._in_use()
         while True:
             async with self._making:
-                for name in set(self._slices.existing()) - self._in_use() - self._retiring:
+                for name in sorted(set(self._slices.existing()) - self._in_use() - self._retiring):
                     await in_thread(partial(self._slices.remove, name))
             await asyncio.sleep(STRAY_SECONDS)
 

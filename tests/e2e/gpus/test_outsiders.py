@@ -91,7 +91,12 @@ def test_a_container_that_outlives_its_job_is_named_and_left_alone(gpud, make_dr
 
 @pytest.mark.parametrize(
     ("program", "hint"),
-    [("su", "put it first"), ("docker", "$GPUD_DOCKER_GPUS"), ("tmux", "start tmux first"), ("screen", "start screen")],
+    [
+        ("su", "put it first"),
+        ("docker", "write only"),
+        ("tmux", "start tmux first"),
+        ("screen", "start screen"),
+    ],
 )
 def test_a_program_whose_work_leaves_the_job_gets_a_warning_and_runs(gpud, program, hint):
     (gpud.folder / program).write_text("echo ran")

@@ -179,15 +179,17 @@ def test_containers_outside_any_job_are_unleased_use_and_are_left_alone(docker):
     until(lambda: len(support.slices(docker)) == 1, "the second job's slice to go")
 
     assert (support.running(docker), docker.states()[:2]) == (["again", "stranger"], ["busy", "stuck"])
-    ids = docker.ok("docker ps --quiet").split()
-    assert all(f"in container {id}" in docker.ok("gpuctl ls", "bob") for id in ids)
+    shown = " ".join(docker.ok("gpuctl ls", "bob").split())
+    for id in docker.ok("docker ps --quiet").split():
+        assert f"in container {id}" in shown
     docker.ok("docker kill again")
     until(lambda: not support.slices(docker), "the slice that Docker made again to go")
 
 
 def test_a_container_that_starts_just_after_its_job_is_ended(docker):
-    docker.ok(f"gpuctl run -- docker create --name late {EVERY_DEVICE} box idles && docker start late", "alice")
-    assert docker.ok("docker wait late") == "137\n"
+    script = "gpuctl run -- docker create --name late box idles && echo made && docker start --attach late"
+    result = docker.run(script, "alice")
+    assert ("made" in result.stdout, result.returncode != 0, support.running(docker)) == (True, True, [])
 
 
 def test_what_would_escape(docker):
