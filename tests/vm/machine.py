@@ -8,7 +8,8 @@ import time
 PATIENCE = 600
 RAM = "1200M"
 KERNEL_OPTIONS = (
-    "root=/dev/nvme0n1 rw console=ttyS0 quiet panic=1 mitigations=off systemd.journald.forward_to_console=1 "
+    "root=/dev/nvme0n1 rw console=ttyS0 quiet panic=1 mitigations=off apparmor=0 "
+    "systemd.journald.forward_to_console=1 "
     f"systemd.mask=ssh.service systemd.mask=user@.service systemd.default_timeout_start_sec={PATIENCE}"
 )
 

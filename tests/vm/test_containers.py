@@ -23,6 +23,13 @@ def printed(vm, options, command):
     return job, vm.ok("cat ~alice/printed")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _device_nodes(vm):
+    vm.ok("for minor in 0 1 2 3; do mknod -m 666 /dev/nvidia$minor c 195 $minor; done")
+    yield
+    vm.ok("rm /dev/nvidia[0-3]")
+
+
 @pytest.fixture(scope="module")
 def docker(vm):
     vm.ok("echo 1 > /proc/sys/net/ipv4/ip_forward")

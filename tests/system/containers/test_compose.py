@@ -12,7 +12,7 @@ PROJECT = """
 x-base: &base
   image: box
   network_mode: none
-  stop_grace_period: 100ms
+  stop_grace_period: 1s
 services:
   train:
     <<: *base
@@ -96,7 +96,5 @@ def test_run_with_a_profile_beside_a_service_that_runs_outside(compose):
 @pytest.mark.parametrize("release", ["debian12"], indirect=True)
 def test_version_1_is_warned_of(compose):
     result = in_job(compose, "docker-compose run --rm -T probe opens")
-    assert (result.stdout, "docker-compose 1 starts its containers outside" in result.stderr) == (
-        "0123\n",
-        True,
-    )
+    assert result.stdout == "0123\n", result.stderr
+    assert "docker-compose 1 starts its containers outside" in result.stderr

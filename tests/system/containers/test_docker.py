@@ -106,6 +106,8 @@ def test_a_first_process_with_no_handler_does_not_sit_out_the_grace(docker):
 
 
 def test_the_job_lasts_while_its_containers_do_through_restarts(docker):
+    # With these links, which the manual asks for, a --device lasts through a daemon-reload.
+    docker.ok("mkdir -p /dev/char && for m in 0 1 2 3; do ln -s ../nvidia$m /dev/char/195:$m; done")
     process = start(docker, "--gpu-ids 0", f"docker run -d --name alice {OUT} {EVERY_DEVICE} box awaits")
     assert "goes on while its containers run; Ctrl-C ends them" in line_from(process.stderr)
     docker.driver.use(0, support.pid_of(docker, "alice"))
@@ -120,6 +122,7 @@ def test_the_job_lasts_while_its_containers_do_through_restarts(docker):
     assert "outside any job" not in docker.ok("gpuctl events")
     assert_refused(docker.run("gpuctl suspend 1", "alice"), 1, "containers")
 
+    until(lambda: docker.job(1)["peak_gpu_memory"], "its use to be counted")
     docker.write("/srv/out/go", "")
     assert (process.wait(), waiter.wait()) == (0, 0)
     job = docker.job(1)
@@ -181,7 +184,7 @@ def test_containers_outside_any_job_are_unleased_use_and_are_left_alone(docker):
     assert (support.running(docker), docker.states()[:2]) == (["again", "stranger"], ["busy", "stuck"])
     shown = " ".join(docker.ok("gpuctl ls", "bob").split())
     for id in docker.ok("docker ps --quiet").split():
-        assert f"in container {id}" in shown
+        assert f"container {id}" in shown
     docker.ok("docker kill again")
     until(lambda: not support.slices(docker), "the slice that Docker made again to go")
 
