@@ -30,6 +30,7 @@ _DEMAND = {"suspendable": True, "idle": 1.0}
 _REF = {"job": numbers, "task": numbers}
 
 VERBS = {
+    "containers": ({"job": RUNNING, "key": "second"}, {"job": numbers, "key": texts | st.just("first")}),
     "suspend": ({"job": RUNNING}, _REF),
     "resume": ({"job": SUSPENDED}, _REF),
     "prove_suspend": ({"driver": DRIVER, "passed": ["GPU-0"]}, {"driver": texts, "passed": uuids, "failed": uuids}),

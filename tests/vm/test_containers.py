@@ -65,6 +65,9 @@ def test_podman_stays_behind_the_fence(podman):
     job, text = printed(podman, "--gpu-ids 2,3", "podman run --rm --gpus all box sh -c 'sees; opens'")
     assert (job["state"], text) == ("done", "13\n13\n")
 
+    job, text = printed(podman, "--gpu-ids 1", f"podman --runtime runc run --rm {EVERY_DEVICE} box opens")
+    assert (job["state"], text) == ("done", "0\n")
+
     job, text = printed(podman, "--gpu-ids 0", f"/usr/bin/podman run --rm {EVERY_DEVICE} box opens")
     assert text == "0123\n"  # without the stand-in, it does leave
 

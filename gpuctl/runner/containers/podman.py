@@ -44,7 +44,19 @@ def adapt(engine: Engine, job: Job, arguments: list[str]) -> list[str]:
     if words.has(options, ["--pod", "--pod-id-file"]):
         warn(f"a container in a pod is outside the job: {OUTSIDE}", "leave out --pod")
         return [*before, verb, *words.join(options), *operands]
-    return [*_stay_in_job(engine, before), verb, "--cgroups=disabled", *words.join(options), *operands]
+    before = _stay_in_job(engine, before)
+    return [*before, verb, *_without_cgroup(engine, before), *words.join(options), *operands]
+
+
+def _without_cgroup(engine: Engine, before: list[str]) -> list[str]:
+    """Only crun can be told to make none. Another runtime tries, and goes on without one unless it is root's."""
+    path = engine.ask(*before, "info", "--format", "{{.Host.OCIRuntime.Name}}").stdout.strip()
+    runtime = os.path.basename(os.fsdecode(path))
+    if runtime in ("", "crun", "krun"):
+        return ["--cgroups=disabled"]
+    if os.getuid() == 0:
+        warn(f"{runtime} puts root's container outside the job: {OUTSIDE}", "use `podman --runtime crun`")
+    return []
 
 
 def _review_cgroup_options(options: list[Option]) -> None:
