@@ -5,7 +5,7 @@ from pathlib import Path
 from tests.support.harness import need
 
 BUILD = Path(__file__).parents[2] / "build"
-LAYER, CONDA = BUILD / "programs", BUILD / "conda"
+LAYER, CONDA, APPTAINER = BUILD / "programs", BUILD / "conda", BUILD / "apptainer"
 ENV = LAYER / "opt/env"
 TRAIN = Path(__file__).with_name("train.py")
 

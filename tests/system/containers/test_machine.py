@@ -52,8 +52,8 @@ def test_neither_gpud_nor_its_package_reloads_systemd_while_a_container_runs(doc
     docker.ok("gpuctl run true && systemctl is-enabled gpud")
     assert (reloads(), docker.ok("docker exec training opens")) == (before, "0123\n")
 
-    docker.ok("systemctl daemon-reload")
-    assert docker.ok("docker exec training opens") == "\n"  # so the harm is real
+    docker.ok("systemctl daemon-reload && systemctl restart gpud")  # as debhelper would
+    until(lambda: docker.ok("docker exec training opens") == "\n", "the harm of a reload")
     docker.ok("docker kill training")
     before = reloads()
     docker.dpkg_install(package)
