@@ -5,10 +5,11 @@ from typing import Annotated
 
 import typer
 
-from gpuctl.cli.verbs import changing, helping, jobs, kernel, machine, records, starting
+from gpuctl.cli.verbs import changing, helping, jobs, kernel, layout, machine, records, starting
 from gpuctl.protocol.wire import RELEASE
 
 app = typer.Typer(
+    cls=layout.Verbs,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -35,7 +36,7 @@ def _gpuctl(
     """
 
 
-# In the order of --help.
+# In the order of the man page.
 VERBS: dict[str, Callable[..., None]] = {
     "run": starting.run,
     "shell": starting.shell,
@@ -67,5 +68,6 @@ VERBS: dict[str, Callable[..., None]] = {
 _TAKE_COMMAND = ("run", "submit", "exec")  # their options end at the command's first word
 
 for _name, _verb in VERBS.items():
-    app.command(_name, context_settings={"allow_interspersed_args": _name not in _TAKE_COMMAND})(_verb)
+    _settings = {"allow_interspersed_args": _name not in _TAKE_COMMAND}
+    app.command(_name, cls=layout.Verb, context_settings=_settings)(_verb)
 app.add_typer(kernel.app, name="kernel")

@@ -1,22 +1,58 @@
-"""`cancel`."""
+"""`cancel`. What a plain id does not need is imported later, to keep the start short."""
+
+from __future__ import annotations
 
 from gpuctl import terminal
-from gpuctl.cli import booking, ids
-from gpuctl.client import connection, history
-from gpuctl.client.backend import Backend
-from gpuctl.client.job_request import JobRef
-from gpuctl.protocol.replies import Job
+from gpuctl.cli import ids
+from gpuctl.client import connection
 from gpuctl.protocol.units import count, printable
 from gpuctl.protocol.wire import Refusal
 from gpuctl.remote import backends
-from gpuctl.views import bookings as bookings_view
 from gpuctl.views import text
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.client.backend import Backend
+    from gpuctl.client.job_request import JobRef
+    from gpuctl.protocol.replies import Job
 
 BATCH = 1000
 _UNKEPT = ", but gpud cannot write its journal, and forgets this if it restarts before it can"
 
 
-def by_id(refs: list[JobRef], force: bool) -> bool:
+def cancel(
+    words: list[str],
+    *,
+    mine: bool = False,
+    user: str | None = None,
+    queued: bool = False,
+    name: str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    on: str | None = None,
+) -> int:
+    """Returns the exit status."""
+    has_filter = queued or dry_run or name is not None
+    if [bool(words), mine, user is not None].count(True) != 1 or (words and has_filter):
+        hint = "give ids, or else --mine or --user, with any of --queued, --name and --dry-run"
+        raise Refusal("cannot tell which jobs to cancel", hint, "usage")
+    if not words:
+        ids.for_each(
+            backends.find(on).members(),
+            lambda backend: _all_of(backend, user, queued=queued, name=name, dry_run=dry_run, force=force),
+        )
+        return 0
+    jobs, bookings = ids.jobs_and_bookings(words, on)
+    if force and not jobs:
+        hint = "leave it out; giving back a booking ends no job"
+        raise Refusal("cannot use --force with a booking: it is for jobs", hint, "usage")
+    has_succeeded = _by_id(jobs, force)
+    if bookings and not _give_back(bookings):
+        has_succeeded = False
+    return 0 if has_succeeded else 1
+
+
+def _by_id(refs: list[JobRef], force: bool) -> bool:
     """True if every job was cancelled, or had ended already."""
     failed = False
     for ref in refs:
@@ -48,8 +84,11 @@ def _warn_of_unsaved(refs: list[str], target: str | None) -> None:
         terminal.say(f"jobs {', '.join(names)} are suspended, so they have no chance to save their work")
 
 
-def bookings(refs: list[ids.BookingRef]) -> bool:
+def _give_back(refs: list[ids.BookingRef]) -> bool:
     """True if every booking was given back, or was over already."""
+    from gpuctl.cli import booking
+    from gpuctl.views import bookings as bookings_view
+
     failed = False
     for ref in refs:
         try:
@@ -66,6 +105,8 @@ def bookings(refs: list[ids.BookingRef]) -> bool:
 
 
 def _is_chosen(job: Job, queued: bool, name: str | None) -> bool:
+    from gpuctl.client import history
+
     if job["sweep"]:
         return False  # its sweep stands for it
     waits = job["tasks"]["waiting"] if job["tasks"] else job["started"] is None
@@ -74,7 +115,7 @@ def _is_chosen(job: Job, queued: bool, name: str | None) -> bool:
     return history.is_named(job, name)
 
 
-def all_of(backend: Backend, user: str | None, *, queued: bool, name: str | None, dry_run: bool, force: bool) -> None:
+def _all_of(backend: Backend, user: str | None, *, queued: bool, name: str | None, dry_run: bool, force: bool) -> None:
     """The caller's jobs, unless a `user` is named."""
     jobs = [job for job in backend.listing(mine=user is None, user=user)["jobs"] if _is_chosen(job, queued, name)]
     # The last in line go first, so that no job starts on the GPUs of one that has just been cancelled.

@@ -17,7 +17,24 @@ if TYPE_CHECKING:
 
 
 def dispatch(verb: str, given: options.Given, words: list[str]) -> NoReturn:
-    if verb == "ls":
+    status = 0
+    if verb == "show":
+        from gpuctl.cli import showing
+
+        showing.show(words[0], **options.read_values(verb, given))
+    elif verb == "logs":
+        from gpuctl.cli import following
+
+        following.logs_of(words[0], **options.read_values(verb, given))
+    elif verb == "wait":
+        from gpuctl.cli import following
+
+        status = following.wait(words, **options.read_values(verb, given))
+    elif verb == "cancel":
+        from gpuctl.cli import cancelling
+
+        status = cancelling.cancel(words, **options.read_values(verb, given))
+    elif verb == "ls":
         from gpuctl.cli import ls
 
         ls.ls(**options.read_values(verb, given))
@@ -33,7 +50,7 @@ def dispatch(verb: str, given: options.Given, words: list[str]) -> NoReturn:
         _submit(options.read_job(verb, given, words))
     else:
         _run(verb, options.read_job(verb, given, words))
-    os._exit(0)  # Python's orderly shutdown would take a tenth of the whole run
+    os._exit(status)  # Python's orderly shutdown would take a tenth of the whole run
 
 
 def _submit(request: JobRequest) -> None:

@@ -1,25 +1,39 @@
 """`logs`, `attach`, `wait` and `events`: the verbs that follow what happens."""
 
-import math
+from __future__ import annotations
+
 import os
-import shutil
 import time
 
 from gpuctl import terminal
 from gpuctl.cli import ids
 from gpuctl.client import connection, logfile
-from gpuctl.client.backend import Backend
 from gpuctl.client.following import exit_status, log_path, log_paths, look_again
 from gpuctl.client.job_request import JobRef
-from gpuctl.client.triage import failures
 from gpuctl.protocol import templates
-from gpuctl.protocol.replies import Job, Tasks
 from gpuctl.protocol.units import commas, count, printable
 from gpuctl.protocol.wire import Refusal
 from gpuctl.views import events as events_view
 from gpuctl.views import text
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.client.backend import Backend
+    from gpuctl.protocol.replies import Job, Tasks
+
 LOG_SECONDS, PROGRESS_SECONDS = 0.2, 1.0
+
+
+def logs_of(
+    id: str, *, follow: bool = False, tail: int | None = None, failed: bool = False, on: str | None = None
+) -> None:
+    if failed and follow:
+        raise Refusal("cannot follow what has failed already", "leave out --follow or --failed", "usage")
+    for ref in ids.refs([id], on):
+        if failed:
+            _logs_of_failures(ids.backend_of(ref), ref, tail)
+        else:
+            logs(ids.backend_of(ref), ref, follow, tail)
 
 
 def logs(backend: Backend, ref: JobRef, follow: bool, tail: int | None) -> None:
@@ -33,8 +47,10 @@ def logs(backend: Backend, ref: JobRef, follow: bool, tail: int | None) -> None:
         terminal.say(f"job {text.ref(job)} has no log{yet}: {job['reason'] or job['state']}")
 
 
-def logs_of_failures(backend: Backend, ref: JobRef, tail: int | None) -> None:
+def _logs_of_failures(backend: Backend, ref: JobRef, tail: int | None) -> None:
     """Of each task that has failed and has not been mended: the log of its last run."""
+    from gpuctl.client.triage import failures  # only now, to keep the start short
+
     job = backend.job(ref)
     path = log_path(job)
     runs = [run for run in failures.of(backend, job).runs if run["state"] != "cancelled"]
@@ -98,6 +114,8 @@ def has_terminal(job: Job) -> bool:
 
 def attach(backend: Backend, ref: JobRef, job: Job) -> None:
     """Become a tmux that shows the terminal of a job on this machine."""
+    import shutil  # only now, to keep the start short
+
     tmux = shutil.which("tmux")
     if not (os.isatty(0) and tmux):
         raise Refusal("cannot attach without a terminal and tmux", f"use `gpuctl logs -f {text.ref(job)}`")
@@ -139,9 +157,13 @@ def print_as_json(refs: list[JobRef]) -> None:
     terminal.emit("".join([text.as_json(text.public(ids.job(ref))) for ref in refs]))
 
 
+def wait(words: list[str], *, timeout: float | None = None, json: bool = False, on: str | None = None) -> int:
+    return wait_for(ids.refs(words, on), timeout=timeout, json=json)
+
+
 def wait_for(refs: list[JobRef], *, timeout: float | None = None, json: bool = False) -> int:
     """Returns the exit status of the first job that did not succeed."""
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    deadline = float("inf") if timeout is None else time.monotonic() + timeout
     ended = []
     jobs = list(map(ids.job, refs))  # a mistyped id should not show only after hours
     line, first_failure = terminal.StatusLine(), 0

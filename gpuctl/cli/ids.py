@@ -1,28 +1,30 @@
 """From the ids on a command line to the jobs and bookings that they name."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from __future__ import annotations
 
 from gpuctl import terminal
 from gpuctl.client import options
-from gpuctl.client.backend import Backend
-from gpuctl.client.job_request import JobRef
-from gpuctl.protocol.replies import Job
 from gpuctl.protocol.units import comma_list, is_whole
 from gpuctl.protocol.wire import Refusal
 from gpuctl.remote import backends
-from gpuctl.remote.parallel import at_once
 
-T = TypeVar("T")
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import TypeVar
+
+    from gpuctl.client.backend import Backend
+    from gpuctl.client.job_request import JobRef
+    from gpuctl.protocol.replies import Job
+
+    T = TypeVar("T")
 
 
-@dataclass(frozen=True)
 class BookingRef:
     """Booking R3, or that of a target: "gpu2:R3"."""
 
-    number: int
-    target: str | None
+    def __init__(self, number: int, target: str | None) -> None:
+        self.number, self.target = number, target
 
     def __str__(self) -> str:
         return f"{self.target}:R{self.number}" if self.target else f"R{self.number}"
@@ -77,6 +79,8 @@ def job(ref: JobRef) -> Job:
 
 def for_each(items: Sequence[T], work: Callable[[T], object]) -> None:
     """One refusal does not stop the rest. All are printed, and the last decides the exit status."""
+    from gpuctl.remote.parallel import at_once  # only now, because it imports threads
+
     refusals = list(at_once(items, work).refusals.values())
     for refusal in refusals[:-1]:
         terminal.complain(refusal)

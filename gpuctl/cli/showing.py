@@ -1,36 +1,61 @@
-"""`show` of a job."""
+"""`show`. What only some jobs need is imported when one does, to keep the start short."""
+
+from __future__ import annotations
 
 import os
 
 from gpuctl import terminal
 from gpuctl.cli import ids
-from gpuctl.client import connection, history
-from gpuctl.client.backend import Backend
-from gpuctl.client.batch import filling, tasklines
-from gpuctl.client.job_request import JobRef
-from gpuctl.client.triage.diagnosis import Diagnosis, diagnose
+from gpuctl.client import connection
+from gpuctl.client.following import has_failed
 from gpuctl.protocol import smallpack, templates
-from gpuctl.protocol.replies import Job
 from gpuctl.protocol.units import readable
 from gpuctl.protocol.wire import Refusal
-from gpuctl.views import failures as failures_view
 from gpuctl.views import job as job_view
 from gpuctl.views.text import as_json, command_line, is_on_slurm, public
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.client.backend import Backend
+    from gpuctl.client.job_request import JobRef
+    from gpuctl.client.triage.diagnosis import Diagnosis
+    from gpuctl.protocol.replies import Job
 
-def job(ref: JobRef, json: bool) -> str:
+
+def show(id: str, *, json: bool = False, env: bool = False, command: bool = False, on: str | None = None) -> None:
+    if env and command:
+        raise Refusal("cannot print both its variables and its command", "give --env or --command", "usage")
+    if env or command:
+        ref = ids.one_ref(id, on)
+        terminal.emit(_environment(ref, json) if env else _command(ref, json))
+        return
+    jobs, bookings = ids.jobs_and_bookings([id], on)
+    texts = [_job(ref, json) for ref in jobs]
+    if bookings:
+        from gpuctl.cli import booking
+
+        texts += [booking.show(each, json) for each in bookings]
+    terminal.emit(("" if json else "\n").join(texts))
+
+
+def _job(ref: JobRef, json: bool) -> str:
     backend = ids.backend_of(ref)
     reply = backend.show(ref)
-    found = _diagnosis(backend, reply["job"])
+    job, found = reply["job"], _diagnosis(backend, reply["job"])
+    if found is None:
+        return as_json(public(job)) if json else job_view.render(job, reply["now"], None)
+    from gpuctl.views import failures as failures_view
+
     if json:
-        return as_json(public(reply["job"]) | ({"failures": failures_view.as_json(found)} if found else {}))
-    lines = failures_view.render(reply["job"], found, terminal.width(1) or 80) if found else None
-    return job_view.render(reply["job"], reply["now"], lines)
+        return as_json(public(job) | {"failures": failures_view.as_json(found)})
+    return job_view.render(job, reply["now"], failures_view.render(job, found, terminal.width(1) or 80))
 
 
 def _diagnosis(backend: Backend, job: Job) -> Diagnosis | None:
-    if not history.has_failed(job) or job["kind"] != "submit" or is_on_slurm(job):
+    if not has_failed(job) or job["kind"] != "submit" or is_on_slurm(job):
         return None
+    from gpuctl.client.triage.diagnosis import diagnose
+
     try:
         return diagnose(backend, job)
     except Refusal as refusal:  # the job itself can still be shown
@@ -39,7 +64,7 @@ def _diagnosis(backend: Backend, job: Job) -> Diagnosis | None:
         return None
 
 
-def environment(ref: JobRef, json: bool) -> bytes | str:
+def _environment(ref: JobRef, json: bool) -> bytes | str:
     """As lines that a shell can read. The job's own variables are added only as it starts."""
     stored = ids.backend_of(ref).payload(ref)
     variables = smallpack.unpackb(stored["payload"])["environment"]
@@ -49,13 +74,15 @@ def environment(ref: JobRef, json: bool) -> bytes | str:
     return b"".join(name + b"=" + _quoted([value]) + b"\n" for name, value in sorted(variables.items()))
 
 
-def command(ref: JobRef, json: bool) -> bytes | str:
+def _command(ref: JobRef, json: bool) -> bytes | str:
     argv = _whole_command(ids.backend_of(ref), ref)
     return as_json({"command": list(map(readable, argv))}) if json else _quoted(argv) + b"\n"
 
 
 def _whole_command(backend: Backend, ref: JobRef) -> list[bytes]:
     """The daemon's copy may be cut short, and lacks the lines of a --file. Only its owner gets the rest."""
+    from gpuctl.client.batch import filling, tasklines
+
     job = backend.job(ref)
     if job["kind"] != "submit" or not job["access"] or is_on_slurm(job):
         return list(map(os.fsencode, job["command"]))

@@ -1,14 +1,19 @@
 """Follows a job from outside, through restarts of its daemon."""
 
+from __future__ import annotations
+
 import os
 import time
 
 from gpuctl.client import connection
-from gpuctl.client.backend import Backend
 from gpuctl.client.job_request import JobRef
-from gpuctl.protocol.replies import Job
 from gpuctl.protocol.units import is_whole
 from gpuctl.protocol.wire import TIME_LIMIT_STATUS, Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.client.backend import Backend
+    from gpuctl.protocol.replies import Job
 
 RETRY_SECONDS = 0.2
 NO_STATUS = 125
@@ -52,6 +57,11 @@ def log_paths(job: Job) -> list[bytes]:
     """Its log, and then the file for its stderr, if that is another."""
     path, errors = log_path(job), job["access"] and job["access"].get("error_log")
     return [path, errors] if errors and errors != path else [path]
+
+
+def has_failed(job: Job) -> bool:
+    """A sweep has if one of its tasks has, even if the rest were then cancelled."""
+    return job["state"] in ("failed", "timeout", "lost") or bool(job["tasks"] and job["tasks"]["failed"])
 
 
 def exit_status(job: Job) -> int:

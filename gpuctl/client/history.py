@@ -45,11 +45,6 @@ def is_named(job: Job, pattern: str | None) -> bool:
     return bool(job["name"] and fnmatchcase(job["name"], pattern))
 
 
-def has_failed(job: Job) -> bool:
-    """A sweep has if one of its tasks has, even if the rest were then cancelled."""
-    return job["state"] in ("failed", "timeout", "lost") or bool(job["tasks"] and job["tasks"]["failed"])
-
-
 def jobs_since(backend: Backend, user: str | None, since: float) -> Iterator[Job]:
     """Jobs that run or have run. The live ones are fetched first, so that none is missed as it ends."""
     live = {job["id"]: job for job in backend.ls(limit=0, begun=True)["jobs"] if user in (None, job["user"])}

@@ -1,15 +1,21 @@
 """Reads a log of any size and content in bounded memory. Bytes are passed on as they are."""
 
+from __future__ import annotations
+
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from typing import BinaryIO
 
-from gpuctl.client.backend import Backend
-from gpuctl.protocol.replies import LogBlock
 from gpuctl.protocol.units import readable
 from gpuctl.protocol.wire import Refusal
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import BinaryIO
+
+    from gpuctl.client.backend import Backend
+    from gpuctl.protocol.replies import LogBlock
 
 BLOCK = 1 << 20
 

@@ -120,6 +120,10 @@ def _gpu_range(text: str) -> tuple[int, int | None]:
     return whole(text), None
 
 
+def _line_count(text: str) -> int:
+    return whole(text.strip().removeprefix("+"))
+
+
 def _percent(text: str) -> int:
     return whole(text.strip().removesuffix("%"))
 
@@ -272,8 +276,37 @@ OPTIONS: dict[str, tuple[Option, ...]] = {
         Option("--watch", "Keep the screen up to date, with bars and sparklines. q quits."),
         ON,
     ),
+    "show": (
+        JSON,
+        Option("--env", "Print only the variables that it was submitted with."),
+        Option("--command", "Print only its command, ready to paste."),
+        ON,
+    ),
+    "logs": (
+        Option("-f --follow", "Go on until the job has ended."),
+        Option("--tail", "Begin with the last N lines.", "N", _line_count),
+        Option("--failed", "Only the tasks that failed, and are not mended."),
+        ON,
+    ),
+    "wait": (
+        Option("--timeout", "Stop waiting then, with status 75. The jobs go on.", "TIME", parse_time),
+        Option("--json", "Print each job as JSON, on a line of its own."),
+        ON,
+    ),
+    "cancel": (
+        Option("--mine", "All of your jobs, or those that --queued and --name pick."),
+        Option("--user", "For admins: as --mine, of this user.", "NAME", valid_text),
+        Option("--queued", "Only those that have not started."),
+        Option("--name", "Only those of this name; * matches all.", "TEXT", valid_text),
+        Option("--dry-run", "Only list them."),
+        Option("--force", "Skip the grace period. An admin's also ends a script's lease."),
+        ON,
+    ),
 }
 TAKE_COMMAND = ("run", "submit")
+# The least and the most words that a verb takes beside its options. One that is not here takes none.
+_ANY = 1 << 31
+_OPERANDS = {"release": (0, _ANY), "show": (1, 1), "logs": (1, 1), "wait": (1, _ANY), "cancel": (0, _ANY)}
 
 
 def refuse_elsewhere(what: str, on: str | None) -> None:
@@ -330,8 +363,15 @@ def parse(arguments: list[str]) -> tuple[str, Given, list[str]] | None:
         return None
     verb, rest = arguments[0], arguments[1:]
     given: Given = {}
+    words: list[str] = []
     at = 0
-    while at < len(rest) and rest[at].startswith("-") and rest[at] != "--":
+    while at < len(rest) and rest[at] != "--":
+        if not rest[at].startswith("-"):
+            if verb in TAKE_COMMAND:
+                break
+            words.append(rest[at])
+            at += 1
+            continue
         flag, text = _split_option(rest[at])
         at += 1
         option = _find_option(verb, flag)
@@ -354,12 +394,11 @@ def parse(arguments: list[str]) -> tuple[str, Given, list[str]] | None:
         else:
             given[option.name] = text
 
-    words = rest[at:]
-    if words[:1] == ["--"]:
-        words = words[1:]
-    if verb in TAKE_COMMAND or not words:
-        return verb, given, words
-    if verb == "release" and not any(word.startswith("-") for word in words):
+    if rest[at : at + 1] == ["--"]:
+        at += 1
+    words += rest[at:]
+    least, most = _OPERANDS.get(verb, (0, 0))
+    if verb in TAKE_COMMAND or least <= len(words) <= most:
         return verb, given, words
     return None
 

@@ -1,8 +1,13 @@
 """`events`: the audit trail."""
 
-from gpuctl.protocol.replies import Event
+from __future__ import annotations
+
 from gpuctl.protocol.units import printable
 from gpuctl.views.text import id_beside, moment
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.protocol.replies import Event
 
 
 def line(event: Event) -> str:

@@ -1,7 +1,8 @@
 """`show`: all that is known of one job."""
 
+from __future__ import annotations
+
 from gpuctl.client.job_request import JobRef, start_times
-from gpuctl.protocol.replies import Demand, Job
 from gpuctl.protocol.shares import advice_in_words
 from gpuctl.protocol.units import commas, count, format_size, format_time
 from gpuctl.views.text import (
@@ -18,6 +19,10 @@ from gpuctl.views.text import (
     waited,
     with_zone,
 )
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from gpuctl.protocol.replies import Demand, Job
 
 
 def _demand(demand: Demand) -> str:

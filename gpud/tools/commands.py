@@ -71,12 +71,15 @@ def serve(
 
 @app.command("try", context_settings={"allow_interspersed_args": False})
 def try_(
-    command: Annotated[list[str] | None, typer.Argument(metavar="[--] [CMD]...", help="Default: your shell.")] = None,
+    command: Annotated[list[str] | None, typer.Argument(metavar="CMD", hidden=True)] = None,
     simulate: Simulate = None,
 ) -> None:
-    """Run a private daemon for as long as CMD lasts.
+    """Run a private daemon for as long as CMD, or your shell, lasts.
 
     It needs no root, and leaves nothing behind.
+
+    \b
+    gpud try --simulate 4
     """
     _leave(trial.run(simulate, command or []))
 
@@ -152,12 +155,15 @@ def journal(
 
 @app.command()
 def replay(
-    workload: Annotated[Path, typer.Argument(metavar="WORKLOAD.csv", help="submit,user,gpus,duration,limit")],
+    workload: Annotated[Path, typer.Argument(metavar="WORKLOAD.csv", hidden=True)],
     gpus: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="How many the machine has.")],
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings to try. Default: none.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print when and where each job started.")] = False,
 ) -> None:
-    """Run a workload through the real scheduler on a simulated clock, and print the waits."""
+    """Run a workload through the real scheduler on a simulated clock, and print the waits.
+
+    The file's columns are submit,user,gpus,duration,limit.
+    """
     results = replays.run(workload, gpus, settings.load(config).policy)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     print(json.dumps(replays.as_json(results)) if as_json else replays.as_table(results))

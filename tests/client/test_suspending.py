@@ -120,14 +120,14 @@ def test_a_wait_fails_if_the_job_ends(daemon, capfd, verb):
 def test_cancel_says_which_jobs_cannot_save(daemon, capfd):
     cancelled = {"ref": "1", "was_live": True, "kind": "submit", "kept": True}
     daemon.answers += [cancelled | {"cannot_save": ["1.0", "1.3"]}, cancelled]
-    assert cancelling.by_id([JobRef(1), JobRef(2)], force=False)
+    assert cancelling.cancel(["1", "2"]) == 0
     assert said(capfd) == ["jobs 1.0, 1.3 are suspended, so they have no chance to save their work"]
     far = SimpleNamespace(
         target="far",
         listing=lambda **_: {"jobs": [suspended()]},
         cancel_mine=lambda ids, **_: {"jobs": ids, "kept": True, "cannot_save": ["1"]},
     )
-    cancelling.all_of(far, None, queued=False, name=None, dry_run=False, force=False)
+    cancelling._all_of(far, None, queued=False, name=None, dry_run=False, force=False)
     assert said(capfd) == ["cancelled 1 job on far", "job far:1 is suspended, so it has no chance to save its work"]
 
 

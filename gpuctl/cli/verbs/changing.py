@@ -39,6 +39,10 @@ def update(
     A submitted job that waits may ask for something else, and keeps its place. --time counts from the start, and may
     change while a job runs. A booking takes --from, --until, --time, -n, --gpu-ids, --type and --reason. --from alone
     moves one, and keeps its length.
+
+    \b
+    gpuctl update 12 --time 2d
+    gpuctl update R3 --until "fri 17:00"
     """
     refs, bookings = job_ids.jobs_and_bookings([id], on)
     if bookings:

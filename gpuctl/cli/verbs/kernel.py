@@ -5,6 +5,7 @@ from typing import Any
 import typer
 
 from gpuctl.cli.kernel import installing
+from gpuctl.cli.verbs import layout
 from gpuctl.cli.verbs.parameters import with_options
 
 app = typer.Typer(
@@ -15,12 +16,15 @@ app = typer.Typer(
 )
 
 
-@app.command("install")
+@app.command("install", cls=layout.Verb)
 @with_options(installing.OPTIONS)
 def install(given: dict[str, Any]) -> None:
     """Install a Jupyter kernel for the active Python environment, and print its name.
 
     Each notebook that uses it is a job with this demand. Why a cell waits is shown below it. A kernel with one whole
     GPU is --suspendable where the machine allows that, so it makes way when it is idle.
+
+    \b
+    gpuctl kernel install --gpu-mem 20G
     """
     installing.install(given)

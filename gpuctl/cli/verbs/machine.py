@@ -62,13 +62,17 @@ def limits(
     json: Json = False,
     on: On = None,
 ) -> None:
-    """Show the limits that apply to you, and your standing in fair share."""
+    """Show the limits that apply to you, and your standing in fair share.
+
+    \b
+    gpuctl limits --user bob
+    """
     reply = backends.find(on).limits(user and valid_text(user))
     terminal.emit(as_json(reply) if json else limits_view.render(reply))
 
 
 def drain(
-    gpus: Annotated[list[str] | None, typer.Argument(metavar="[GPU]...", help="Indices or UUIDs.")] = None,
+    gpus: Annotated[list[str] | None, typer.Argument(metavar="[GPU]...")] = None,
     every: Annotated[bool, typer.Option("--all", help="Every GPU. gpud also lets go of the driver.")] = False,
     reason: Annotated[str, typer.Option(metavar="TEXT", help="Shown to those who wait.")] = "",
     wait: Annotated[bool, typer.Option("--wait", help="Return when the jobs on them have ended.")] = False,
@@ -80,7 +84,12 @@ def drain(
 ) -> None:
     """For admins: grant nothing new on these GPUs. Running jobs go on.
 
-    With --from, it plans a maintenance window, and prints an id such as R3, which `update` and `cancel` take.
+    A GPU is an index or a UUID. With --from, it plans a maintenance window, and prints an id such as R3,
+    which `update` and `cancel` take.
+
+    \b
+    gpuctl drain 2 --reason "new fan"
+    gpuctl drain 2 --off
     """
     names = [name for text in gpus or () for name in options.gpu_ids(text)]
     if begins is not None or until is not None or time is not None:
@@ -98,6 +107,9 @@ def web(
     """Serve a page on which to watch the GPUs and run your jobs.
 
     It acts as you, so keep the address that it prints to yourself. Reach it from elsewhere with `ssh -L`.
+
+    \b
+    gpuctl web --port 8601
     """
     options.refuse_elsewhere("web", on)
     if port is not None and socket is not None:
@@ -117,7 +129,11 @@ def metrics(
     ] = None,
     on: On = None,
 ) -> None:
-    """Print figures of the GPUs and the queue for Prometheus."""
+    """Print figures of the GPUs and the queue for Prometheus.
+
+    \b
+    gpuctl metrics --listen 18935
+    """
     options.refuse_elsewhere("metrics", on)
     from gpuctl.cli import metrics
 

@@ -13,6 +13,7 @@ from gpuctl.cli import ids as job_ids
 from gpuctl.cli.verbs.parameters import Csv, Json, On, Since, User
 from gpuctl.client import history, when
 from gpuctl.client.backend import Backend
+from gpuctl.client.following import has_failed
 from gpuctl.client.job_request import JobRef
 from gpuctl.protocol.replies import Job
 from gpuctl.protocol.units import valid_text
@@ -46,7 +47,7 @@ def _one_format(json: bool, csv: bool) -> None:
 
 
 def history_(
-    id: Annotated[str | None, typer.Argument(metavar="[ID]", help="A sweep: list all of its ended tasks.")] = None,
+    id: Annotated[str | None, typer.Argument(metavar="[ID]")] = None,
     since: Since = None,
     user: User = None,
     mine: Annotated[bool, typer.Option("--mine", help="Only your own jobs.")] = False,
@@ -57,7 +58,11 @@ def history_(
     csv: Csv = False,
     on: On = None,
 ) -> None:
-    """List ended jobs. Without an ID or --since, the table has the last 50."""
+    """List ended jobs. With a sweep's ID, it lists that sweep's tasks. Without an ID or --since, it lists the last 50.
+
+    \b
+    gpuctl history --mine --failed --since 7d
+    """
     _one_format(json, csv)
     if mine and user is not None:
         raise Refusal("cannot use --mine with --user", "leave out one of them", "usage")
@@ -65,7 +70,7 @@ def history_(
     user, name = user and valid_text(user), name and valid_text(name)
 
     def is_wanted(job: Job) -> bool:
-        return history.is_named(job, name) and (history.has_failed(job) or not failed)
+        return history.is_named(job, name) and (has_failed(job) or not failed)
 
     def newest(backend: Backend, most: int | None) -> Iterable[Job]:
         whose = backend.limits(None)["user"] if mine else user
@@ -115,7 +120,11 @@ def report(
     total: Annotated[bool, typer.Option("--total", help="End the CSV with a row of totals.")] = False,
     on: On = None,
 ) -> None:
-    """Add up each user's GPU-hours held, used, idle and unleased, energy, peak memory and waits."""
+    """Add up each user's GPU-hours held, used, idle and unleased, energy, peak memory and waits.
+
+    \b
+    gpuctl report --since 90d --by month
+    """
     _one_format(json, csv)
     if (by := by.lower()) not in history.GROUPS:
         raise Refusal(f"cannot report by {by!r}", "write one of " + ", ".join(history.GROUPS), "usage")
@@ -140,7 +149,11 @@ def events(
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object a line.")] = False,
     on: On = None,
 ) -> None:
-    """Print what has happened to jobs and GPUs."""
+    """Print what has happened to jobs and GPUs.
+
+    \b
+    gpuctl events --follow
+    """
     start = None if since is None else _moment(since)
     following.events(
         backends.find(on), user=user and valid_text(user), since=start, tail=tail, follow=follow, json=json

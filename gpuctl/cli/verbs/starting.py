@@ -21,6 +21,9 @@ def run(given: dict[str, Any], words: Command = None) -> None:
 
     Options end at CMD's first word. The exit status is CMD's own, or else 2 for bad usage, 75 when --max-wait
     runs out, 124 at the time limit, 125 when gpud refuses or is missing, and 126 or 127 as in a shell.
+
+    \b
+    gpuctl run -n 2 --time 8h -- torchrun --nproc-per-node 2 train.py
     """
     dispatch("run", given, words or [])
 
@@ -30,6 +33,9 @@ def shell(given: dict[str, Any]) -> None:
     """Wait for GPUs, and start your shell on them.
 
     If the shell leaves background processes, the lease lasts until they end.
+
+    \b
+    gpuctl shell --time 2h
     """
     dispatch("shell", given, [])
 
@@ -44,6 +50,7 @@ def submit(
     --array or --file, {task} in CMD and in -o becomes the task's number, and task 3 of sweep 12 has the id 12.3.
 
     \b
+    gpuctl submit --name big --notify end -- python train.py
     gpuctl submit --snapshot --param lr=1e-3,3e-4 -- python train.py --lr {lr}
     """
     dispatch("submit", given, words or [])
@@ -69,22 +76,33 @@ def release(
     """Give back GPUs that the calling script holds.
 
     With no GPU named, it gives back the script's one lease.
+
+    \b
+    gpuctl release $GPUS
     """
     dispatch("release", given, words or [])
 
 
 @with_options(options.OPTIONS["ls"])
 def ls(given: dict[str, Any]) -> None:
-    """List the GPUs, who is on them, and the queue."""
+    """List the GPUs, who is on them, and the queue.
+
+    \b
+    gpuctl ls --mine --watch
+    """
     dispatch("ls", given, [])
 
 
 def exec_(
     id: Id,
-    words: Annotated[list[str] | None, typer.Argument(metavar="[--] [CMD]...", help="Default: your shell.")] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[--] [CMD]...")] = None,
     on: On = None,
 ) -> None:
-    """Run CMD inside a running job of yours, with its GPUs. It is ended when the job is."""
+    """Run CMD, or your shell, inside a running job of yours, with its GPUs. It is ended when the job is.
+
+    \b
+    gpuctl exec 12 nvidia-smi
+    """
     words, ref = words or [], job_ids.one_ref(id, on)
     if words[:1] == ["--"]:
         words = words[1:]
@@ -99,6 +117,9 @@ def adopt(pid: Annotated[str, typer.Argument(metavar="PID")], on: On = None) -> 
     """Put a process of yours that is already on a GPU under a lease, and print the job's id.
 
     The lease ends with the process. gpud never signals it.
+
+    \b
+    gpuctl adopt 5120
     """
     options.refuse_elsewhere("adopt", on)
     terminal.emit(f"{LocalBackend().adopt(options.whole(pid))['job']}\n")

@@ -1,7 +1,7 @@
 """`retry --cause` and `retry --with-dependants`."""
 
-from gpuctl.client import history
 from gpuctl.client.backend import Backend
+from gpuctl.client.following import has_failed
 from gpuctl.client.job_request import JobRef
 from gpuctl.client.notes import Note, OnNote, warning
 from gpuctl.client.triage import causes, changes, diagnosis, failures
@@ -68,7 +68,7 @@ def _stand_ins(backend: Backend, dependant: Job, earlier: list[Job], on_note: On
     """The live jobs that must succeed first. None if that would not be enough."""
     ids = []
     for job in earlier:
-        if job["ended"] is None and not history.has_failed(job):
+        if job["ended"] is None and not has_failed(job):
             ids.append(job["id"])
             continue
         found = failures.of(backend, job, most=0)

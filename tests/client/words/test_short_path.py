@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from typer.main import get_command
 
 from gpuctl.cli import app
-from gpuctl.cli.verbs import starting
+from gpuctl.cli.verbs import jobs, starting
 from gpuctl.client import options
 from gpuctl.protocol import smallpack
 from tests.support.harness import GPUCTL
@@ -40,8 +40,11 @@ def command_lines(draw):
     words = [word for option in chosen for word in option]
     if verb in options.TAKE_COMMAND:
         words += [draw(st.sampled_from(["--", "python"])), *draw(st.lists(TEXTS, max_size=3))]
-    elif verb == "release":
-        words += draw(st.lists(st.sampled_from(["0", "1,2"]), max_size=2))
+    elif verb in ("show", "logs"):
+        words.append("12")
+    elif verb in ("release", "wait", "cancel"):
+        operands = draw(st.lists(st.sampled_from(["0", "1,2"]), min_size=verb == "wait", max_size=2))
+        words = [*operands[:1], *words, *operands[1:]]
     is_valid = draw(st.integers(0, 4)) < 4
     if not is_valid:
         words.insert(draw(st.integers(0, len(words))), draw(MISTAKES))
@@ -51,7 +54,8 @@ def command_lines(draw):
 def read_by_typer(arguments):
     calls = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(starting, "dispatch", lambda *call: calls.append(call))
+        for module in (starting, jobs):
+            patch.setattr(module, "dispatch", lambda *call: calls.append(call))
         COMMAND.main(list(arguments), standalone_mode=False)
     ((verb, texts, words),) = calls
     return verb, {name: text for name, text in texts.items() if text not in (None, False, [], ())}, list(words)
@@ -108,15 +112,15 @@ def test_smallpack_takes_nothing_that_msgpack_refuses(data):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["run", "-n", "1", "--time", "1h", "--", "true"], ["submit", "-o", "out", "true"], ["request"], ["ls"]],
+    ["run -n 1 --time 1h -- true", "submit -o out true", "request", "ls", "show 1", "logs 1", "wait 1", "cancel 1"],
 )
 def test_it_loads_nothing_slow(gpud, arguments):
     def imports(*argv):
         lines = gpud.run([sys.executable, "-X", "importtime", *argv], stdout=subprocess.DEVNULL).stderr.splitlines()
         return {line.rpartition("|")[2].strip() for line in lines}
 
-    gpud.start(1)
-    loaded = imports(GPUCTL, *arguments) - imports("-c", "pass")
+    gpud.start(1).ok("submit", "--wait", "-o", "first", "true")
+    loaded = imports(GPUCTL, *arguments.split()) - imports("-c", "pass")
     assert "gpuctl.client.connection" in loaded
     light = {"__future__", "_ctypes", "_socket", "errno", "gc", "resource", "select"}
     assert {name for name in loaded if not name.startswith("gpuctl")} <= light

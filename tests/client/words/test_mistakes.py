@@ -112,7 +112,7 @@ def test_the_words_of_other_tools_point_to_gpuctls(line, hint):
     test_the_hint_names_the_next_step(line, hint)
 
 
-@pytest.mark.parametrize("line", ["wait 12 --timeout 1h", "exec 12 python -t", "sumbit true", "lst", "help run"])
+@pytest.mark.parametrize("line", ["suspend 12 --wait", "exec 12 python -t", "sumbit true", "lst", "help run"])
 def test_what_is_right_or_only_mistyped_gets_no_such_hint(line):
     assert read(line) is None
 
