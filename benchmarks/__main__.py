@@ -14,6 +14,7 @@ MEASURES = {
     "start": peers.start,
     "handoff": peers.hand_off,
     "tasks": peers.tasks,
+    "verbs": peers.verbs,
     "idle": scale.idle,
     "waiters": scale.waiters,
     "queue": scale.long_queue,

@@ -75,6 +75,22 @@ def tasks(rig):
     rig.as_user(lambda: timed("tsp -K", tsp))
 
 
+def verbs(rig):
+    gpud = rig.gpud()
+
+    def measure():
+        timed("gpuctl submit --wait echo hello", gpud.env)
+        commands = ("gpuctl ls", "gpuctl show 1", "gpuctl logs 1", "gpuctl wait 1")
+        steps = {command: partial(timed, command, gpud.env) for command in commands}
+        return interleaved(steps | {"gpuctl cancel": cancel}, 50)
+
+    def cancel():
+        id = subprocess.check_output(["gpuctl", "submit", "--hold", "true"], env=gpud.env, text=True)
+        return timed(f"gpuctl cancel {id}", gpud.env)
+
+    report("The verbs that follow a job", rig.as_user(measure), "gpuctl ls")
+
+
 def listing(rig):
     gpud = rig.gpud()
 

@@ -36,7 +36,7 @@ class Rig:
         daemon = Gpud(self.folder / str(len(self._daemons)))
         self._daemons.append(daemon)
         daemon.folder.mkdir()
-        gpus = driver.Driver(daemon.folder / "nvml", self._library, GPUS)
+        gpus = driver.Driver(daemon.folder / "nvml", self._library, GPUS, timed=True)
         daemon.env["XDG_STATE_HOME"] = str(self.work / daemon.folder.name)
         daemon.start(simulate, gpus, cgroups=fenced, socket_mode="0666", socket_group="root")
         assert not fenced or not (daemon.listing()["lapses"] + daemon.listing()["notes"]), "the fence is off"

@@ -10,6 +10,7 @@ from gpud.core.state import codec
 from gpud.core.state.model import Reading
 
 ASK = b"3"
+ASK_QUICKLY = b"q"  # for a reading in the same form, without the figures that are slow to read
 _ASK_OF_0_2_0 = b"2"
 _ASK_OF_0_1_0 = b"?"
 

@@ -94,6 +94,11 @@ def _words(error: Any) -> str:
         return f"NVML error {error.value}"
 
 
+def _is_in_mig_mode(handle: Any) -> bool:
+    modes = _extra(pynvml.nvmlDeviceGetMigMode, handle)
+    return bool(modes and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE)
+
+
 class _Xids:
     """The driver keeps Xids only for a process that has registered for them."""
 
@@ -136,6 +141,7 @@ class Nvml:
         self._driver: str | None = None  # its version
         self._fixed: dict[str, tuple[str, int | None]] = {}
         self._topology: dict[int, dict[str, Any]] = {}
+        self._is_mig: dict[str, bool] = {}  # by UUID, as last read
 
     def _start(self) -> None:
         pynvml.nvmlInit()
@@ -146,7 +152,8 @@ class Nvml:
         wide = (535, 43) <= version < (535, 86)
         self._layouts = {"_v3": _ProcessWide if wide else _ProcessV2, "_v2": _ProcessV2, "": _ProcessV1}
 
-    def read(self) -> Reading:
+    def read(self, is_full: bool = True) -> Reading:
+        """One that is not full has all that a grant needs, and takes a tenth of the time. It has no energy."""
         try:
             if not self._layouts:
                 self._start()
@@ -156,7 +163,7 @@ class Nvml:
             if len(self._topology) != count:
                 self._topology = {index: {} for index in range(count)} | topology.read(count)
             self._fabric.look_for_switches()
-            samples = [self._sample(index) for index in range(count)]
+            samples = [self._sample(index, is_full) for index in range(count)]
             xids = self._xids.collect()
             slices = []
             for index, sample in enumerate(samples):
@@ -168,7 +175,7 @@ class Nvml:
         except pynvml.NVMLError as error:
             return Reading(problem=_DRIVER_PROBLEMS.get(error.value) or f"NVML failed: {_words(error)}")
 
-    def _sample(self, index: int) -> Sample:
+    def _sample(self, index: int, is_full: bool) -> Sample:
         try:
             handle = pynvml.nvmlDeviceGetHandleByIndex(index)
             # Processes come before memory. One that exits in between then leaves no memory unexplained.
@@ -177,9 +184,11 @@ class Nvml:
             uuid = pynvml.nvmlDeviceGetUUID(handle)
             name, minor = self._fixed_facts(uuid, handle)
             rates = _extra(pynvml.nvmlDeviceGetUtilizationRates, handle)
-            mig = _extra(pynvml.nvmlDeviceGetMigMode, handle)
-            millijoules = _extra(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle)
+            # A GPU in MIG mode does not report its use, so a change of that mode is seen at once.
+            if is_full or rates is None or self._is_mig.get(uuid, True):
+                self._is_mig[uuid] = _is_in_mig_mode(handle)
             persistence = _extra(pynvml.nvmlDeviceGetPersistenceMode, handle)
+            millijoules = _extra(pynvml.nvmlDeviceGetTotalEnergyConsumption, handle) if is_full else None
             self._xids.watch(index, handle)
             return Sample(
                 index,
@@ -189,7 +198,7 @@ class Nvml:
                 processes=processes,
                 energy=None if millijoules is None else millijoules / 1000,
                 fault=self._pending_recovery(uuid, handle),
-                mig=bool(mig and mig[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
+                mig=self._is_mig[uuid],
                 # This call works only where the GPU's memory is a NUMA node, as on Grace.
                 memory_lingers=_extra(self._features.ask, uuid, pynvml.nvmlDeviceGetNumaNodeId, handle) is not None,
                 compute_mode=_COMPUTE_MODES.get(_extra(pynvml.nvmlDeviceGetComputeMode, handle), "default"),

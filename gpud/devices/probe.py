@@ -70,7 +70,7 @@ def main(simulate: str | None = None) -> None:
     last = None
     with suppress(OSError), socket.socket(fileno=0) as daemon:
         while asked_with := daemon.recv(1):
-            reading = read()
+            reading = read(asked_with != formats.ASK_QUICKLY)
             reading = replace(reading, samples=tuple(map(_with_identities, reading.samples)))
             daemon.sendall(wire.encode({} if reading == last else formats.dump(reading, asked_with)))
             last = reading

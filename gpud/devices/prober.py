@@ -32,13 +32,13 @@ class Prober:
         self._retry_at, self._backoff = 0.0, FIRST_RETRY
 
     def begin(self) -> bool:
-        """Have the next reading begun at once, if that is simple. No `read` may be under way."""
+        """Have a quick reading begun at once, if that is simple. No `read` may be under way."""
         if self._probe and self._last and not self._asked:
             with suppress(OSError):
-                self._asked = bool(self._socket.send(formats.ASK))
+                self._asked = bool(self._socket.send(formats.ASK_QUICKLY))
         return self._asked
 
-    async def read(self, timeout: float) -> Reading:
+    async def read(self, timeout: float, is_full: bool = True) -> Reading:
         """A reading begun now or at `begin`, or the reason why there is none. One call at a time."""
         self._dying = [probe for probe in self._dying if probe.poll() is None]
         if self._probe is None and (time.monotonic() < self._retry_at or len(self._dying) >= MAX_UNKILLABLE):
@@ -47,7 +47,7 @@ class Prober:
             if self._probe is None:
                 self._probe, self._last = self._spawn(), None
                 timeout *= FIRST_READING_FACTOR
-            reading = await self._ask(timeout)
+            reading = await self._ask(timeout, is_full)
         except TimeoutError:
             reading = Reading(problem=f"the NVIDIA driver hangs: NVML gave no answer in {format_time(timeout)}")
         except (OSError, EOFError, wire.Refusal, codec.Mismatch) as error:
@@ -70,7 +70,7 @@ class Prober:
         with theirs:
             return subprocess.Popen(command, stdin=theirs.fileno(), stdout=2, cwd="/", start_new_session=True)
 
-    async def _ask(self, timeout: float) -> Reading:
+    async def _ask(self, timeout: float, is_full: bool) -> Reading:
         """An empty frame means that nothing has changed, which is usual and spares both sides the work."""
         loop, buffer = asyncio.get_running_loop(), bytearray()
         # Shutting the socket is what ends the wait for a probe that hangs.
@@ -79,7 +79,7 @@ class Prober:
         try:
             asked, self._asked = self._asked, False
             if not asked:
-                self._socket.send(formats.ASK)
+                self._socket.send(formats.ASK if is_full else formats.ASK_QUICKLY)
             while (message := wire.take(buffer, wire.MAX_REPLY)) is None:
                 if not (data := await loop.sock_recv(self._socket, 1 << 16)):
                     if loop.time() >= deadline - 0.01:

@@ -94,7 +94,7 @@ class Simulated:
     def __init__(self, machine: str) -> None:
         self._machine = machine
 
-    def read(self) -> Reading:
+    def read(self, is_full: bool = True) -> Reading:
         if is_whole(self._machine):
             return Reading(tuple(_idle(index) for index in range(int(self._machine))))
         # Read every time: a time stamp can miss a second change within one tick of the clock.

@@ -155,15 +155,14 @@ def journal(
 
 @app.command()
 def replay(
-    workload: Annotated[Path, typer.Argument(metavar="WORKLOAD.csv", hidden=True)],
+    workload: Annotated[
+        Path, typer.Argument(metavar="WORKLOAD.csv", help="submit,user,gpus,duration,limit")
+    ],
     gpus: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="How many the machine has.")],
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings to try. Default: none.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print when and where each job started.")] = False,
 ) -> None:
-    """Run a workload through the real scheduler on a simulated clock, and print the waits.
-
-    The file's columns are submit,user,gpus,duration,limit.
-    """
+    """Run a workload through the real scheduler on a simulated clock, and print the waits."""
     results = replays.run(workload, gpus, settings.load(config).policy)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     print(json.dumps(replays.as_json(results)) if as_json else replays.as_table(results))

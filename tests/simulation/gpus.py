@@ -114,7 +114,7 @@ class Prober:
         self._taken_at = self._world.agenda.now
         return self._world.gpus.sample()
 
-    async def read(self, timeout):
+    async def read(self, timeout, is_full):
         with self._world.witness.delays.waiting():
             return await self._read(timeout)
 

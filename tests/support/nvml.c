@@ -99,7 +99,13 @@ int nvmlDeviceGetName(Device device, char *out, unsigned size) { return text(dev
 int nvmlDeviceGetMinorNumber(Device device, unsigned *out) { return figure(device, "minor", out); }
 int nvmlDeviceGetComputeMode(Device device, unsigned *out) { return figure(device, "compute_mode", out); }
 int nvmlDeviceGetPersistenceMode(Device device, unsigned *out) { return figure(device, "persistent", out); }
-int nvmlDeviceGetUtilizationRates(Device device, unsigned *out) { return figure(device, "utilization", out); }
+
+/* NVIDIA's header says that a GPU in MIG mode does not support this. */
+int nvmlDeviceGetUtilizationRates(Device device, unsigned *out) {
+    u64 mig = 0;
+    int result = figure(device, "utilization", out);
+    return result == OK && number(device, "mig", &mig) == OK && mig ? NOT_SUPPORTED : result;
+}
 
 int nvmlDeviceGetMemoryInfo(Device device, u64 out[3]) {
     u64 reserved;

@@ -28,5 +28,5 @@ def help_(
         if command is None:
             what = f"cannot describe `{about.command_path} {word}`: there is no such command"
             raise Refusal(what, "list the commands with `gpuctl help`", "usage")
-        about = typer.Context(command, parent=about, info_name=word, help_option_names=about.help_option_names)
+        about = typer.Context(command, parent=about, info_name=word)
     terminal.emit(about.get_help() + "\n")

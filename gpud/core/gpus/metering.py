@@ -27,8 +27,10 @@ def take_in(table: Table, now: Now) -> None:
     """Each job is charged for its GPUs since the reading before, or since its start."""
     memory: dict[int, int] = {}
     for uuid, sample in table.samples.items():
-        then, energy = table.metered.get(uuid, (now.uptime, None))
-        table.metered[uuid] = now.uptime, sample.energy
+        then = table.metered.get(uuid, now.uptime)
+        table.metered[uuid] = now.uptime
+        if sample.energy is not None:
+            _charge_energy(table, uuid, sample.energy, now)
         _add_to_trend(table, uuid, now)
         if not (holders := table.state.holders(uuid)):
             continue
@@ -43,12 +45,22 @@ def take_in(table: Table, now: Now) -> None:
             if sample.utilization is not None and seconds <= MAX_GAP:
                 idle = part if sample.utilization <= IDLE_USE else 0.0
                 add(table, job, Usage(observed=seconds, busy=part * sample.utilization / 100, idle=idle))
-            # The counter starts again when the driver is loaded.
-            if energy is not None and sample.energy is not None and sample.energy >= energy:
-                add(table, job, Usage(energy=(sample.energy - energy) * part / (now.uptime - then)))
     for id, used in memory.items():
         if used:
             _add_to_peak(table, table.state.jobs[id], used, now)
+
+
+def _charge_energy(table: Table, uuid: str, counter: float, now: Now) -> None:
+    """Not every reading has it, so this goes back to the last one that did."""
+    then, before = table.energy_read.get(uuid, (now.uptime, counter))
+    table.energy_read[uuid] = now.uptime, counter
+    if counter < before:
+        return  # it starts again when the driver is loaded
+    holders = table.state.holders(uuid)
+    for job in holders:
+        assert job.lease
+        if (seconds := now.uptime - max(then, job.lease.begun)) > 0:
+            add(table, job, Usage(energy=(counter - before) * seconds / (now.uptime - then) / len(holders)))
 
 
 def _add_to_peak(table: Table, job: Job, used: int, now: Now) -> None:

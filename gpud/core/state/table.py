@@ -74,7 +74,8 @@ class Table:
     slow: bool = False  # the reading under way is taking long
     read_after: int = 0  # the last reading began after every audit event with a lower number
     seen: set[str] = field(default_factory=set)  # the GPUs that any reading has listed
-    metered: dict[str, tuple[float, float | None]] = field(default_factory=dict)  # when, and the energy then
+    metered: dict[str, float] = field(default_factory=dict)  # when each GPU was last read
+    energy_read: dict[str, tuple[float, float]] = field(default_factory=dict)  # when, and its counter then
     # When the use and memory of each GPU changed, and to what.
     recent_use: dict[str, deque[tuple[float, int | None, int | None]]] = field(default_factory=dict)
     troubles: dict[str, tuple[str, float | None]] = field(default_factory=dict)  # see gpus/readings.py

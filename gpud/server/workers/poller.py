@@ -18,6 +18,7 @@ from gpud.settings import Settings
 SLOW_SECONDS = 3.0
 STALE_SECONDS = 0.25
 BETWEEN_ROUNDS = 0.002  # where one was cut short, for others to have a turn
+FULL_READING_WHEN_IDLE = 30.0  # seconds from one to the next, while no job has a GPU
 FIRST_RECHECK = 0.02  # of a GPU whose last job has not quite left it; it doubles up to `poll`
 
 
@@ -36,10 +37,12 @@ class Poller:
         self._recheck = FIRST_RECHECK
         self._early: int | None = None  # what `next_event` was when the next round's reading was begun
         self._early_at = 0.0
+        self._last_full = float("-inf")  # when the last full reading began
+        self._is_awaited = False  # whether anything but the clock has called for the next reading
 
     def read_ahead(self, records: list[Record]) -> None:
         """If these records will call for a reading, the probe takes it while the disk syncs them."""
-        if self._begun is not None or self._early is not None:
+        if self._begun is not None or self._early is not None or self._is_full_due(is_awaited=True):
             return
         state = self._table.state
         has_new_waiter = any(isinstance(record, Queued) and record.spec.client for record in records)
@@ -49,7 +52,15 @@ class Poller:
             self.wake()
 
     def wake(self) -> None:
+        self._is_awaited = True
         self._wanted.set()
+
+    def _is_full_due(self, is_awaited: bool) -> bool:
+        """A full reading adds the energy, and takes ten times as long. A job waits for one only if it is overdue."""
+        pace = self.settings.poll if self._table.state.leased else FULL_READING_WHEN_IDLE
+        if is_awaited:
+            pace += self.settings.poll
+        return self._loop.time() - self._last_full >= pace
 
     def read_until_empty(self) -> None:
         self._recheck = FIRST_RECHECK
@@ -87,7 +98,7 @@ class Poller:
                 await asyncio.sleep(BETWEEN_ROUNDS)
                 await self._round()
             done.set_result(None)
-            timer = self._loop.call_later(self._pause(), self.wake)
+            timer = self._loop.call_later(self._pause(), self._wanted.set)
             await self._wanted.wait()
             timer.cancel()
 
@@ -97,8 +108,11 @@ class Poller:
         # A reading that was begun early is too old to grant on if the sync was slow.
         is_stale = self._early is not None and self._begun > self._early_at + STALE_SECONDS
         before_event, before_job = self._early or state.next_event, state.next_job
-        self._early = None
-        reading = await self._read()
+        is_full = self._early is None and self._is_full_due(self._is_awaited)
+        if is_full:
+            self._last_full = self._begun
+        self._early, self._is_awaited = None, False
+        reading = await self._read(is_full)
         self._ledger.handle(events.GpusRead(reading, before_event, before_job, is_stale))
         self.trends.take_in(self._table.samples, procfs.now().wall)
         if is_stale:
@@ -107,12 +121,12 @@ class Poller:
         self._begun = None
         self._notices.unjudged -= newcomers
 
-    async def _read(self) -> Reading:
+    async def _read(self, is_full: bool) -> Reading:
         if self._table.state.out_of_service.let_go:
             self._prober.let_go()
             return Reading(problem=readings.LET_GO)
         slow = self._loop.call_later(SLOW_SECONDS, self._ledger.handle, events.ReadingIsSlow())
-        reading = await self._prober.read(self.settings.driver_timeout)
+        reading = await self._prober.read(self.settings.driver_timeout, is_full)
         samples = []
         for sample in reading.samples:
             named = [await self._with_user(process) for process in sample.processes or ()]
