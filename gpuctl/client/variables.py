@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 MAX_NUMEXPR_THREADS = 64  # numexpr prints an error if it is asked for more
 _PORTS = (b"MASTER_PORT", b"PET_MASTER_PORT")
-_OF_JOBS = b"JOB_ID JOB_KEY GPUS GPU_UUIDS DOCKER_GPUS ATTEMPT PORT SWEEP_ID TASK_ID SCRIPT PYTHON"
+_OF_JOBS = b"JOB_ID JOB_KEY GPUS GPU_UUIDS DOCKER_GPUS ATTEMPT PORT SWEEP_ID TASK_ID SCRIPT PYTHON STAND_INS"
 SCRIPT_FILES, OUTER_BASH_ENV = b"GPUD_SCRIPT_FILES", b"GPUD_OUTER_BASH_ENV"
 SLURM_SETTINGS = (b"SLURM_CONF", b"SLURM_CONF_SERVER", b"SLURM_JWT", b"SLURM_CLUSTERS", b"SLURM_TIME_FORMAT")
 ENGINES = (b"docker", b"docker-compose", b"podman", b"apptainer", b"singularity", b"enroot")
@@ -48,8 +48,9 @@ def with_stand_ins(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:
     if not present:
         return environment
     installed_in = os.fsencode(os.path.abspath(__file__)).rsplit(b"/", 3)[0]
-    path = b":".join([*(installed_in + _STAND_INS + name for name in present), *folders])
-    return environment | {b"PATH": path, b"GPUD_PYTHON": os.fsencode(sys.executable)}
+    stand_ins = b":".join(installed_in + _STAND_INS + name for name in present)
+    ours = {b"GPUD_STAND_INS": stand_ins, b"GPUD_PYTHON": os.fsencode(sys.executable)}
+    return environment | ours | {b"PATH": b":".join([stand_ins, *folders])}
 
 
 def without_stand_ins(environment: dict[bytes, bytes]) -> dict[bytes, bytes]:

@@ -155,9 +155,7 @@ def journal(
 
 @app.command()
 def replay(
-    workload: Annotated[
-        Path, typer.Argument(metavar="WORKLOAD.csv", help="submit,user,gpus,duration,limit")
-    ],
+    workload: Annotated[Path, typer.Argument(metavar="WORKLOAD.csv", help="submit,user,gpus,duration,limit")],
     gpus: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="How many the machine has.")],
     config: Annotated[Path | None, typer.Option(metavar="FILE", help="Settings to try. Default: none.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print when and where each job started.")] = False,

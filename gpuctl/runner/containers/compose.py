@@ -57,7 +57,7 @@ def _adapt(
         return arguments
     if verb in existing.VERBS:
         ids = compose.ask(*prefix, *words.join(options), "ps", "--all", "--quiet").stdout.decode().split()
-        existing.review(docker, job, verb, existing.marks(docker, before, ids))
+        existing.review(docker, job, verb, existing.marks(docker, job, before, ids))
         return arguments
 
     project = _project(compose, prefix, options)
@@ -66,6 +66,8 @@ def _adapt(
     spared = _review_running(project["name"], running) if starts_services else set()
     if "--no-recreate" in rest:
         warn("with --no-recreate, a container that exists already starts outside the job", "leave that out")
+    if verb == "run" and starts_services:
+        _warn_of_dependencies(project, rest, spared)
     chosen = {name: service for name, service in project["services"].items() if name not in spared}
     for name, service in chosen.items():
         services.put_in_job(job, name, service)
@@ -82,7 +84,7 @@ def _project(compose: Engine, prefix: list[str], options: list[Option]) -> dict[
     try:
         project: dict[str, Any] = json.loads(result.stdout)
     except ValueError:
-        raise compose.failure("read the Compose project", result.stderr) from None
+        raise compose.failure("read the Compose project", result.stderr, "check its file's name and text") from None
     sys.stderr.buffer.write(result.stderr)  # such as of a variable that is not set
     sys.stderr.flush()
     project.setdefault("services", {})
@@ -91,6 +93,15 @@ def _project(compose: Engine, prefix: list[str], options: list[Option]) -> dict[
 
 def _has_dependencies(project: dict[str, Any]) -> bool:
     return any(service.get("depends_on") for service in project["services"].values())
+
+
+def _warn_of_dependencies(project: dict[str, Any], arguments: list[str], spared: set[str]) -> None:
+    """Compose leaves them running after a `run`."""
+    named = [project["services"][word] for word in arguments if word in project["services"]]
+    started = set(named[0].get("depends_on") or ()) - spared if named else set()
+    if started:
+        text = f"these services go on after this run, and keep the job and its GPUs: {commas(sorted(started))}"
+        warn(text, "end the job's script with `docker compose down`, or start them before the job")
 
 
 def _running_elsewhere(docker: Engine, before: list[str], job: Job, project: str) -> dict[str, str]:

@@ -2,11 +2,13 @@
 
 import os
 from dataclasses import replace
+from pathlib import Path
 
-from gpuctl.protocol.units import commas
+from gpuctl.protocol.units import commas, is_whole
 from gpuctl.protocol.wire import Refusal
 from gpuctl.runner.containers import gpus, words
-from gpuctl.runner.containers.engine import Engine
+from gpuctl.runner.containers.engine import Engine, warn
+from gpuctl.runner.containers.image import VARIABLES_LABEL, Image
 from gpuctl.runner.containers.job import LABEL, Job
 from gpuctl.runner.containers.words import Option
 
@@ -22,20 +24,46 @@ def refuse_escapes(options: list[Option]) -> None:
         raise Refusal("cannot start a container with --cgroup-parent: it would leave its job", "leave that out")
 
 
-def for_job(engine: Engine, job: Job, options: list[Option], *, can_give_gpus: bool, by_cdi: bool) -> list[Option]:
+def warn_of_mistakes(job: Job, options: list[Option]) -> None:
+    is_interactive = words.has(options, ["-i", "--interactive"]) and words.has(options, ["-t", "--tty"])
+    if is_interactive and not words.has(options, ["-d", "--detach"]) and not os.isatty(0):
+        warn("-it needs a terminal, and this command has none", "leave it out, or use `gpuctl submit --tty`")
+    for entry in words.values(options, "-e", "--env"):
+        name, _, value = entry.partition("=")
+        numbers = [int(word) for word in value.split(",") if is_whole(word)]
+        if name == "CUDA_VISIBLE_DEVICES" and numbers and max(numbers) >= len(job.uuids):
+            text = f"{entry} names a GPU that the container lacks: CUDA counts the job's GPUs from 0 there"
+            warn(text, "leave that variable out")
+
+
+def for_job(
+    engine: Engine, job: Job, options: list[Option], image: Image, *, can_give_gpus: bool, by_cdi: bool
+) -> list[Option]:
     """The options, with the job's GPUs, label and variables. A container that asks for no GPU gets the job's."""
     asks_for_gpus = any(map(_asks_for_gpus, options))
     if job.uuids and can_give_gpus and not asks_for_gpus:
         options = [Option("--gpus", "all"), *options]
     changed = [each for option in options for each in _with_own_gpus(engine, job, option, by_cdi)]
 
-    variables = job.variables_beside([value.partition("=")[0] for value in words.values(options, "-e", "--env")])
+    typed = _typed_variables(options)
+    from_image = {name for name in image.own_variables if not name.startswith("GPUD_")}
+    variables = job.variables_beside(typed | from_image)
     if not asks_for_gpus and not words.has(options, ["--gpus"]):
         variables[gpus.VARIABLE] = commas(job.uuids) or "void"  # CUDA's images say `all`
     ours = [Option("--env", f"{name}={value}") for name, value in variables.items()]
-    if words.has(options, ["--env-file"]):  # --env would overrule the file
-        ours = [option for option in ours if str(option.value).startswith(("GPUD_", gpus.VARIABLE))]
-    return [Option("--label", f"{LABEL}={job.mark}"), *ours, *changed]
+    # A name alone takes the engine's value, and unsets the image's if the engine has none.
+    ours += [Option("--env", name) for name in sorted(image.old_variables - variables.keys() - typed)]
+    labels = [f"{LABEL}={job.mark}", f"{VARIABLES_LABEL}={' '.join(sorted(variables.keys() - {gpus.VARIABLE}))}"]
+    return [*(Option("--label", label) for label in labels), *ours, *changed]
+
+
+def _typed_variables(options: list[Option]) -> set[str]:
+    """The names that --env and --env-file give. A file that is a pipe is left for the engine to read."""
+    entries = words.values(options, "-e", "--env")
+    for path in words.values(options, "--env-file"):
+        if os.path.isfile(path) and os.access(path, os.R_OK):
+            entries += Path(path).read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    return {entry.strip().partition("=")[0] for entry in entries}
 
 
 def _is_variable(option: Option) -> bool:

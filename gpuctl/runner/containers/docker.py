@@ -1,6 +1,6 @@
 """The stand-in for docker. Only the verbs that start something are looked at."""
 
-from gpuctl.runner.containers import compose, creating, dockerd, existing, gpus, podman, words
+from gpuctl.runner.containers import compose, creating, dockerd, existing, gpus, image, podman, words
 from gpuctl.runner.containers.engine import OUTSIDE, Engine, warn
 from gpuctl.runner.containers.job import Job
 from gpuctl.runner.containers.words import Option
@@ -28,13 +28,15 @@ def adapt(engine: Engine, job: Job, arguments: list[str]) -> list[str]:
     if server.warn_if_remote():
         return arguments
     if verb in existing.VERBS:
-        found = existing.marks(engine, before, existing.named_by(verb, rest))
+        found = existing.marks(engine, job, before, existing.named_by(verb, rest))
         if existing.review(engine, job, verb, found) and found and verb != "exec":
             server.parent_for(job)  # it refuses if the job is over
         return arguments
 
     creating.refuse_escapes(options)
-    options = creating.for_job(engine, job, options, can_give_gpus=gpus.has_toolkit(), by_cdi=False)
+    creating.warn_of_mistakes(job, options)
+    source = image.named_in(engine, before, operands)
+    options = creating.for_job(engine, job, options, source, can_give_gpus=gpus.has_toolkit(), by_cdi=False)
     if parent := server.parent_for(job):
         options = [Option("--cgroup-parent", parent), *(each for each in options if each.name != "--cgroup-parent")]
     return [*before, verb, *words.join(options), *operands]

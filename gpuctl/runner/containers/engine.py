@@ -30,10 +30,10 @@ class Engine:
         except OSError as error:
             raise Refusal(f"cannot run {self.name}: {error.strerror}", "check that it works outside a job") from None
 
-    def failure(self, what: str, said: bytes) -> Refusal:
+    def failure(self, what: str, said: bytes, hint: str | None = None) -> Refusal:
         """`said` is the engine's own complaint."""
         why = said.decode(errors="replace").strip() or "it gives no reason"
-        return Refusal(f"cannot {what}: {why}", f"see whether {self.name} works outside a job")
+        return Refusal(f"cannot {what}: {why}", hint or f"see whether {self.name} works outside a job")
 
 
 def warn(text: str, hint: str) -> None:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from gpuctl.client import linux
 from gpuctl.protocol.wire import Refusal
-from gpuctl.runner.containers import creating, existing, gpus, words
+from gpuctl.runner.containers import creating, existing, gpus, image, words
 from gpuctl.runner.containers.engine import OUTSIDE, Engine, warn
 from gpuctl.runner.containers.job import Job
 from gpuctl.runner.containers.words import Option
@@ -32,15 +32,15 @@ def adapt(engine: Engine, job: Job, arguments: list[str]) -> list[str]:
 
     _start_pause_process(engine, before)
     if verb in existing.VERBS:
-        found = existing.marks(engine, before, existing.named_by(verb, rest))
+        found = existing.marks(engine, job, before, existing.named_by(verb, rest))
         if not existing.review(engine, job, verb, found):
             return arguments
         return [*_stay_in_job(engine, before), *command]
 
     creating.refuse_escapes(options)
     _review_cgroup_options(options)
-    by_cdi = gpus.has_cdi_names()
-    options = creating.for_job(engine, job, options, can_give_gpus=by_cdi, by_cdi=by_cdi)
+    by_cdi, source = gpus.has_cdi_names(), image.named_in(engine, before, operands)
+    options = creating.for_job(engine, job, options, source, can_give_gpus=by_cdi, by_cdi=by_cdi)
     if words.has(options, ["--pod", "--pod-id-file"]):
         warn(f"a container in a pod is outside the job: {OUTSIDE}", "leave out --pod")
         return [*before, verb, *words.join(options), *operands]

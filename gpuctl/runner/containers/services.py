@@ -6,6 +6,7 @@ from gpuctl.protocol.units import commas
 from gpuctl.protocol.wire import Refusal
 from gpuctl.runner.containers import gpus
 from gpuctl.runner.containers.engine import warn
+from gpuctl.runner.containers.image import VARIABLES_LABEL
 from gpuctl.runner.containers.job import LABEL, Job
 
 Service = dict[str, Any]
@@ -31,9 +32,10 @@ def put_in_job(job: Job, name: str, service: Service) -> None:
         environment[gpus.VARIABLE] = gpus.as_variable(job, environment[gpus.VARIABLE])
     elif not (requests or service.get("devices")):
         environment[gpus.VARIABLE] = commas(job.uuids) or "void"  # CUDA's images say `all`
-    for variable, value in job.variables_beside(environment).items():
+    variables = job.variables_beside(environment)
+    for variable, value in variables.items():
         environment[variable] = value.replace("$", "$$")
-    service.setdefault("labels", {})[LABEL] = job.mark
+    service.setdefault("labels", {}).update({LABEL: job.mark, VARIABLES_LABEL: " ".join(sorted(variables))})
 
 
 def _with_own_gpus(job: Job, request: dict[str, Any]) -> None:

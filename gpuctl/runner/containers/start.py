@@ -12,7 +12,7 @@ from gpuctl.client.variables import without_stand_ins
 from gpuctl.protocol.wire import Refusal
 from gpuctl.runner import command
 from gpuctl.runner.containers import compose, daemonless, docker, podman
-from gpuctl.runner.containers.engine import Engine
+from gpuctl.runner.containers.engine import OUTSIDE, Engine, warn
 from gpuctl.runner.containers.job import Job
 
 _ADAPTERS = {
@@ -35,6 +35,9 @@ def main() -> None:
         engine = Engine(name, programs.locate(os.fsencode(name), outer), outer)
         if job := Job.from_variables(os.environ):
             arguments = _ADAPTERS[name](engine, job, arguments)
+        elif {"run", "up"}.intersection(arguments):
+            hint = "keep the variables whose names begin with GPUD_"
+            warn(f"{name} cannot tell which job it is in, so its container is outside any: {OUTSIDE}", hint)
     except Refusal as refusal:
         terminal.complain(refusal)
         sys.exit(127 if refusal.code == "not-found" else 125)

@@ -9,6 +9,7 @@ from gpuctl.client.variables import with_stand_ins, without_job
 from gpuctl.protocol.wire import Refusal
 from gpuctl.runner.containers import creating, daemonless, existing, services, words
 from gpuctl.runner.containers.engine import Engine
+from gpuctl.runner.containers.image import Image
 from gpuctl.runner.containers.job import Job
 
 VARIABLES = {"GPUD_JOB_ID": "7", "GPUD_JOB_KEY": "secret", "GPUD_GPUS": "1,2", "GPUD_GPU_UUIDS": "GPU-a,GPU-b"}
@@ -19,7 +20,7 @@ def adapted(line, by_cdi=False, can_give_gpus=True, **variables):
     options, operands = words.split(shlex.split(line), words.RUN_SWITCHES)
     creating.refuse_escapes(options)
     job, engine = Job.from_variables(VARIABLES | variables), Engine("docker", b"/usr/bin/docker", {})
-    options = creating.for_job(engine, job, options, can_give_gpus=can_give_gpus, by_cdi=by_cdi)
+    options = creating.for_job(engine, job, options, Image(), can_give_gpus=can_give_gpus, by_cdi=by_cdi)
     return [word for word in words.join(options) if not word.startswith(("--env=GPUD_", "--label=gpud."))] + operands
 
 

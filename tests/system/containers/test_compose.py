@@ -86,6 +86,9 @@ def test_run_with_a_profile_beside_a_service_that_runs_outside(compose):
     assert (result.returncode, result.stdout) == (0, "13\n")
     assert "stay outside the job: store" in result.stderr
     assert support.pid_of(compose, "lab-store-1") == store
+    compose.ok("docker rm --force lab-store-1")
+    result = in_job(compose, "sh -c 'docker compose run --rm train true; docker compose down'")
+    assert (result.returncode, "keep the job and its GPUs: store" in result.stderr) == (0, True)
 
     compose.write("/srv/lab/compose.override.yaml", "services: {train: {cgroup_parent: mine.slice}}\n")
     assert "its cgroup_parent would leave the job" in in_job(compose, "docker compose up").stderr

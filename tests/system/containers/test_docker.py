@@ -52,6 +52,33 @@ def test_only_the_jobs_devices_open(docker):
     assert docker.ok(f"gpuctl exec {held.job} -- docker run --rm {EVERY_DEVICE} box opens", "alice") == "3\n"
 
 
+def test_a_login_shell_keeps_it_in_the_job_and_lost_variables_are_warned_of(docker):
+    command = "docker run --rm --gpus all box opens"
+    assert docker.ok(f"gpuctl run --gpu-ids 0 -- bash -lc '{command}'", "alice") == "2\n"
+    result = docker.run(f"gpuctl run --gpu-ids 0 -- sh -c 'env -i PATH=$PATH {command}'", "alice")
+    assert (result.stdout, "cannot tell which job it is in" in result.stderr) == ("0123\n", True)
+
+
+def test_variables_of_the_image_and_of_a_file_stay_and_those_of_an_earlier_job_do_not(docker):
+    def variables(demand, arguments):
+        lines = docker.ok(f"gpuctl run {demand} -- docker run {arguments} env", "alice").splitlines()
+        return dict(line.split("=", 1) for line in lines)
+
+    sharer, fraction = "--share --gpu-mem 5G --cpus 2", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    docker.write("/srv/variables", "\N{BYTE ORDER MARK}OMP_NUM_THREADS=7\r\n# a note\r\n")
+    found = variables(sharer, "--name first --env-file /srv/variables box")
+    assert (found["OMP_NUM_THREADS"], found[fraction]) == ("7", "0.053676")
+
+    docker.ok("docker commit first saved && docker import --change 'ENV XLA_CLIENT_MEM_FRACTION=.3' /srv/image.tar own")
+    found = variables("", "--rm saved")
+    assert (found["OMP_NUM_THREADS"], found["GPUD_JOB_ID"], fraction in found) == ("7", "2", False)
+    assert fraction not in variables(sharer, "--rm own")
+
+    docker.ok("docker create --name outside saved true")
+    result = docker.run("gpuctl run -- docker start --attach outside", "alice")
+    assert (result.returncode, "container outside is outside this job" in result.stderr) == (0, True)
+
+
 def test_through_sudo_and_with_the_cgroupfs_driver(docker):
     docker.write("/etc/sudoers.d/alice", "alice ALL=(ALL) NOPASSWD: ALL\n")
     plain = docker.run(f"gpuctl run --gpu-ids 0 -- sudo docker run --rm {EVERY_DEVICE} box opens", "alice")
@@ -206,6 +233,9 @@ def test_what_would_escape(docker):
     assert run("create --name old box true").returncode == 0
     assert_refused(run("start old"), 125, "made for job 5")
     assert run("run --rm box sh -c 'echo $0' --restart").stdout == "--restart\n"
+
+    assert "-it needs a terminal" in run("run --rm -it box true").stderr
+    assert "counts the job's GPUs from 0" in run("run --rm -e CUDA_VISIBLE_DEVICES=2 box true").stderr
 
     docker.ok("docker run -d --name mine box idles", "alice")
     result = run("exec mine true")
