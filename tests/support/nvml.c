@@ -34,8 +34,8 @@
 
 enum { NOT_FOUND = 6, TIMEOUT = 10, VERSION_MISMATCH = 18 };
 enum { XID_EVENT = 8, SWITCH_LINKS_FIELD = 147, RECOVERY_FIELD = 230 };
-/* In microseconds, as measured with driver 580. */
-enum { ENERGY_TIME = 3300, MIG_MODE_TIME = 400, RETIRED_PAGES_TIME = 400, COMPUTE_LIST_TIME = 150, USUAL_TIME = 30 };
+/* In microseconds, as measured with driver 580. The other calls took 30 or less, as reading their files does here. */
+enum { ENERGY_TIME = 3300, MIG_MODE_TIME = 400, RETIRED_PAGES_TIME = 400, COMPUTE_LIST_TIME = 150 };
 
 static u64 processor_time(void) {
     struct timespec now;
@@ -51,7 +51,6 @@ static void spend(u64 microseconds) {
 
 static int health(Device device) {
     u64 code = OK;
-    spend(USUAL_TIME);
     if (access(path(0, "hang"), F_OK) == 0) {
         FILE *log = fopen(path(0, "hung"), "a");
         fprintf(log, "%d\n", getpid());
