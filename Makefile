@@ -22,8 +22,8 @@ test: setup ## The daemon and the client, with real processes and no GPU
 test-faults: setup ## The seeded simulation of crashes and failing disks, the fuzz tests, and real races, kills and upgrades
 	$(BIN)/pytest -n 4 $(FAULT_TESTS) $(ARGS)
 
-soak: setup ## A million events of simulated faults, and the fuzz tests at length
-	SOAK=1 $(BIN)/pytest -s --timeout 3600 tests/simulation tests/fuzz tests/store tests/core $(ARGS)
+soak: setup ## Ten million events of simulated faults, a thousand real kills, and the fuzz tests at length
+	SOAK=1 $(BIN)/pytest -s --timeout 0 tests/crashes/test_storm.py tests/simulation tests/fuzz tests/store tests/core $(ARGS)
 
 # Between them, these use every dependency and start every kind of process that gpud has.
 OLDEST_TESTS := tests/client tests/core tests/releases tests/test_*.py tests/web/test_server.py \

@@ -1,18 +1,21 @@
 """The real daemon keeps its promises under simulated faults. docs/faults.md describes the simulation."""
 
 import itertools
+import multiprocessing
 import os
 import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 from gpud.server.verbs.routes import VERBS, Access
 from tests.simulation.world import World
 from tests.support.effort import SOAK
 
-EVENTS = 1_000_000 if SOAK else 15_000
+EVENTS = int(os.environ.get("EVENTS", 10_000_000 if SOAK else 15_000))
+PROCESSES = len(os.sched_getaffinity(0)) if SOAK else 1
 
 # A new verb that changes state fails the test until some errand uses it.
 CHANGING = [name for name, verb in VERBS.items() if verb.access is not Access.READ and name not in ("held", "fit")]
@@ -53,13 +56,30 @@ RARER = (
 )
 
 
+def run(seed):
+    begun = time.process_time()
+    trace = World(seed).run()
+    return trace.reached, trace.events, time.process_time() - begun
+
+
+def runs(first_seed):
+    """One seed after another, without end."""
+    if PROCESSES == 1:
+        yield from map(run, itertools.count(first_seed))
+    batch = 50 * PROCESSES
+    with multiprocessing.Pool(PROCESSES) as pool:
+        for start in itertools.count(first_seed, batch):
+            yield from pool.imap(run, range(start, start + batch))
+
+
 def test_many_seeds():
-    reached, events, begun = Counter(), 0, time.process_time()
-    seeds = itertools.count(first := int(os.environ.get("FIRST_SEED", "0")))
-    while events < EVENTS or (events < 4 * EVENTS and not all(reached[kind] for kind in RARE)):
-        trace = World(next(seeds)).run()
-        reached, events = reached + trace.reached, events + trace.events
-    print(f"\n{events} events from {next(seeds) - first} seeds in {time.process_time() - begun:.0f} s of CPU")
+    reached, events, seeds, seconds = Counter(), 0, 0, 0
+    with closing(runs(int(os.environ.get("FIRST_SEED", "0")))) as results:
+        while events < EVENTS or (events < 4 * EVENTS and not all(reached[kind] for kind in RARE)):
+            more_reached, more_events, more_seconds = next(results)
+            reached.update(more_reached)
+            events, seeds, seconds = events + more_events, seeds + 1, seconds + more_seconds
+    print(f"\n{events} events from {seeds} seeds in {seconds:.0f} s of CPU")
     print(", ".join(f"{kind}: {number}" for kind, number in reached.most_common()))
     assert [kind for kind in RARE + RARER * SOAK if not reached[kind]] == []
 

@@ -22,7 +22,11 @@ _BEFORE_ID = re.compile(r"(\bjob |\btask | #|`gpuctl (show|cancel|update) )(?=\d
 class Broken(AssertionError):
     def __init__(self, promise, text):
         super().__init__(f"{promise}: {text}")
-        self.promise = promise
+        self.promise, self._text = promise, text
+
+    def __reduce__(self):
+        """The soak sends it from one process to another."""
+        return Broken, (self.promise, self._text)
 
 
 @dataclass(eq=False)
