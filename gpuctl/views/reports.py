@@ -62,7 +62,9 @@ def history_table(jobs: list[Job], width: int) -> str:
     is_grid = bool(jobs) and all(job.get("params") and job["sweep"] == jobs[0]["sweep"] for job in jobs)
     rows = [["JOB", "USER", "STATE", "ENDED", "RAN", "GPUS", "USE", "PARAMS" if is_grid else "COMMAND"]]
     for job in jobs:
-        state = f"failed {job['exit_code']}" if job["state"] == "failed" and job["exit_code"] else job["state"]
+        state = job["state"]
+        if state == "failed" and job["exit_code"]:
+            state = f"failed, exit {job['exit_code']}"
         ended = job["ended"] or 0
         time = format_time(int(ran(job, ended))) if job["started"] else "-"
         what = f"[{count(job['tasks']['total'] or 0, 'task')}] {title(job)}" if job["tasks"] else title(job)

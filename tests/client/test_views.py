@@ -57,18 +57,18 @@ def running_sweep(waiting, **fields):
 
 
 def test_a_running_sweep_tells_of_its_waiting_tasks_and_hides_no_reason():
-    sweep = running_sweep(3, place=2, place_is_guess=True, reason="0 of 1 free", estimate=NOW + 2 * HOUR)
-    other = job(2, place=1, reason="0 of 1 free", estimate=NOW + HOUR)
+    sweep = running_sweep(3, place=2, place_is_guess=True, reason="none free", estimate=NOW + 2 * HOUR)
+    other = job(2, place=1, reason="none free", estimate=NOW + HOUR)
     assert remarks([sweep, other]) == [
-        "3 tasks waiting; place 2 (a guess); 0 of 1 free; should start by T",
-        "next; 0 of 1 free; should start by T",
+        "3 tasks waiting; place 2 (a guess); none free; should start by T",
+        "next; none free; should start by T",
     ]
-    assert remarks([running_sweep(0, reason="0 of 1 free"), other]) == ["next; 0 of 1 free; should start by T"]
+    assert remarks([running_sweep(0, reason="none free"), other]) == ["next; none free; should start by T"]
 
 
 def test_a_brief_table_shows_where_the_guesses_begin():
-    jobs = [job(place, place=place, place_is_guess=place > 2, reason="0 of 1 free") for place in (1, 2, 3, 4)]
-    assert remarks(jobs, brief=True) == ["next; 0 of 1 free", "place 3 (a guess)"]
+    jobs = [job(place, place=place, place_is_guess=place > 2, reason="none free") for place in (1, 2, 3, 4)]
+    assert remarks(jobs, brief=True) == ["next; none free", "place 3 (a guess)"]
 
 
 def test_a_job_that_is_not_in_line_is_listed_where_it_starts():
@@ -85,19 +85,19 @@ def test_a_job_that_is_not_in_line_is_listed_where_it_starts():
 
 
 def test_a_guess_is_shown_beside_an_estimate_if_it_is_earlier():
-    waiter = job(1, place=1, reason="0 of 1 free", estimate=NOW + 2 * HOUR, guess=NOW + HOUR)
-    assert remarks([waiter]) == ["next; 0 of 1 free; should start by T; might start around T (a guess)"]
+    waiter = job(1, place=1, reason="none free", estimate=NOW + 2 * HOUR, guess=NOW + HOUR)
+    assert remarks([waiter]) == ["next; none free; should start by T; might start around T (a guess)"]
     shown = dict(job_view.facts(waiter, NOW))["start"]
     assert re.fullmatch(rf"should start by {CLOCK}; might start around {CLOCK} \(a guess\)", shown)
-    assert remarks([waiter | {"guess": waiter["estimate"]}]) == ["next; 0 of 1 free; should start by T"]
+    assert remarks([waiter | {"guess": waiter["estimate"]}]) == ["next; none free; should start by T"]
 
 
 def test_a_log_gets_no_new_line_for_a_new_guess(capfd):
     waits = [
-        "job 4 is waiting, place 2: 0 of 1 free; should start by 14:00",
-        "job 4 is waiting, place 2 (a guess): 0 of 1 free; should start by 14:00; might start around 12:00 (a guess)",
-        "job 4 is waiting, place 2: 0 of 1 free; should start by 14:00; might start around 12:30 (a guess)",
-        "job 4 is waiting, place 2: 0 of 1 free; should start by 15:00; might start around 12:30 (a guess)",
+        "job 4 is waiting, place 2: none free; should start by 14:00",
+        "job 4 is waiting, place 2 (a guess): none free; should start by 14:00; might start around 12:00 (a guess)",
+        "job 4 is waiting, place 2: none free; should start by 14:00; might start around 12:30 (a guess)",
+        "job 4 is waiting, place 2: none free; should start by 15:00; might start around 12:30 (a guess)",
     ]
     line = terminal.StatusLine()
     for wait in waits:

@@ -70,7 +70,7 @@ def test_a_job_ends_with_its_gpuctl(pool, number):
     assert line_from(running.stdout) == "begun"
     waiting = pool.spawn("run", "--on", "c", "touch", "ran")
     said = line_from(waiting.stderr)
-    assert said.startswith("gpuctl: job c:2 is waiting, next in line: 0 of 1 free; held by alice #c:1")
+    assert said.startswith("gpuctl: job c:2 is waiting, next in line: needs 1 GPU, none is free; held by alice #c:1")
     for process, id in ((waiting, "c:2"), (running, "c:1")):
         pool.signal(process, number)
         assert process.wait(PATIENCE) == -number

@@ -140,7 +140,7 @@ def test_a_started_job_keeps_why_it_waited():
     machine.reads(used="0"), machine.reads(used="9G")
     machine.exits(first), machine.reads(), machine.reads(used="0"), machine.restart()
     assert machine.job(first.id).waited_for is None
-    assert mentions.plain(machine.job(second.id).waited_for) == "0 of 1 free; held by alice #1"
+    assert mentions.plain(machine.job(second.id).waited_for) == "needs 1 GPU, none is free; held by alice #1"
 
 
 def test_a_job_with_a_begin_starts_then_and_has_earned_nothing_before():

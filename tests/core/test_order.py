@@ -84,7 +84,7 @@ def test_only_a_job_that_will_be_gone_in_time_backfills():
     large, endless, long = machine.ask(gpus=3), machine.ask(), machine.ask(time=2 * HOUR + 1)
     script, short = machine.ask(kind="request", time=60), machine.ask(time=2 * HOUR)
     assert started(machine) == [short]
-    assert machine.why(endless) == "0 of 1 free; held by alice #1, alice #6; GPU 2 is kept for alice #2"
+    assert machine.why(endless) == "needs 1 GPU, none is free; held by alice #1, alice #6; GPU 2 is kept for alice #2"
     assert machine.why(large).endswith("what comes free is kept for it")
     assert machine.waits()[large.id].estimate == machine.now.wall + 2 * HOUR + 30
     machine.exits(running), machine.exits(short)

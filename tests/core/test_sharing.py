@@ -25,7 +25,7 @@ def test_promises_count_before_memory_is_touched_and_measurements_after():
     assert len(machine.reads()) == 4
     machine.exits(jobs[3])
     assert machine.uses(0, [(jobs[0], "10G")]) == []
-    assert machine.why(jobs[4]) == "0 of 1 with room; GPU 0 has under 5G free (alice #1, alice #2, alice #3)"
+    assert machine.why(jobs[4]) == "needs 1 GPU, none has room; GPU 0 has under 5G free (alice #1, alice #2, alice #3)"
     assert machine.uses(0, [(jobs[0], "9G")]) == [(jobs[4], [0])]
 
 
@@ -50,7 +50,7 @@ def test_a_sharer_may_sit_beside_a_stranger_that_is_below_the_thresholds():
     machine = Machine(1)
     machine.reads(pids=[7], utilization=50)
     job = machine.ask(share=True)
-    assert (machine.reads(), machine.why(job)) == ([], "0 of 1 with room; GPU 0 is at 50% use or more")
+    assert (machine.reads(), machine.why(job)) == ([], "needs 1 GPU, none has room; GPU 0 is at 50% use or more")
     assert machine.reads(utilization=49) == [(job, [0])]
     machine.exits(job)
     machine.reads()
@@ -64,7 +64,7 @@ def test_use_is_averaged_over_the_window():
     machine.passes("10m")
     machine.reads(utilization=0)
     machine.passes("7m")
-    assert (machine.reads(), machine.why(job)) == ([], "0 of 1 with room; GPU 0 is above 20% use over 10m")
+    assert (machine.reads(), machine.why(job)) == ([], "needs 1 GPU, none has room; GPU 0 is above 20% use over 10m")
     machine.passes("61s")
     assert machine.reads() == [(job, [0])]
 

@@ -14,7 +14,7 @@ def test_a_gpu_is_not_granted_again_until_its_memory_is_back():
     assert machine.reads() == [(first, [0])]
     machine.exits(first)
     assert machine.reads(used="18G") == []
-    assert machine.why(second) == "0 of 1 free; GPU 0 is stuck (18G not given back after job 1)"
+    assert machine.why(second) == "needs 1 GPU, none is free; GPU 0 is stuck (18G not given back after job 1)"
     assert machine.reads(used="0") == [(second, [0])]
 
 
@@ -50,7 +50,7 @@ def test_a_site_can_forbid_overtaking():
     machine = Machine(gpus=2, overtake=0)
     running, large, small = machine.ask(), machine.ask("bob", gpus=2), machine.ask()
     assert machine.reads() == [(running, [0])]
-    assert machine.why(small) == "0 of 1 free; held by alice #1; GPU 1 is kept for bob #2"
+    assert machine.why(small) == "needs 1 GPU, none is free; held by alice #1; GPU 1 is kept for bob #2"
     machine.exits(running)
     assert machine.reads(used="9G") == []
     assert machine.reads(used="0") == [(large, [0, 1])]
@@ -96,7 +96,7 @@ def test_gpu_mem_counts_what_a_desktop_holds():
     machine = Machine(gpus=1, memory="24G")
     job = machine.ask(gpu_mem=24 * GIB)
     assert machine.reads(used="3G") == []
-    assert machine.why(job) == "0 of 1 free; GPU 0 has under 24G free"
+    assert machine.why(job) == "needs 1 GPU, none is free; GPU 0 has under 24G free"
     assert machine.reads(used="4M") == [(job, [0])]
 
 

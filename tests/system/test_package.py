@@ -1,5 +1,6 @@
 """Installing, removing and purging."""
 
+import re
 import subprocess
 
 import pytest
@@ -108,3 +109,21 @@ def test_the_metrics_service_of_the_manual_and_the_page(box):
     until(lambda: "gpud_up 1" in box.run(f"{fetch} http://127.0.0.1:18935/metrics").stdout, "the metrics")
     address = line_from(box.start("gpuctl web", "alice").stdout)
     assert "main.js" in box.ok(f"{fetch} '{address}'")
+
+
+def test_an_admins_first_hour_works_as_written_beside_running_work(bare, package):
+    stranger = bare.start("echo $$; exec sleep 600", "alice")
+    bare.driver.use(1, int(line_from(stranger.stdout)))
+    assert bare.dpkg_install(package).returncode == 0
+    bare.write("/etc/sudoers.d/bob", "bob ALL=(ALL) NOPASSWD: ALL\n")
+    page = bare.path("/usr/share/doc/gpud/docs/first-hour.md").read_text()
+    settings, said = "", ""
+    for kind, text in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
+        if kind == "toml":
+            settings = text.replace("mail.example.org", "127.0.0.1") + settings
+            bare.write("/etc/gpud/gpud.toml", settings)
+        else:
+            said += bare.ok(f"set -e; {text}", "bob")
+    assert all(words in said for words in ("sleep by alice", "7d", "UNLEASED"))
+    assert (stranger.poll(), bare.ok("opens", "alice")) == (None, "")
+    assert bare.ok("gpuctl run --gpu-ids 0 opens", "alice") == "2"

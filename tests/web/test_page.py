@@ -46,7 +46,7 @@ def test_a_day_in_the_lab(gpud, page):
 
     submit(page, GATED, name="first")
     expect(title).to_contain_text("Job 2 queued")
-    expect(page.locator(".reason")).to_contain_text("0 of 1 free; held by")
+    expect(page.locator(".reason")).to_contain_text("needs 1 GPU, none is free; held by")
     submit(page, "sleep 600", name="second", gpus="2")
     expect(title).to_contain_text("Job 3 queued")
     page.get_by_role("link", name="Now").click()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gpuctl.protocol import mentions
-from gpuctl.protocol.units import commas, format_time
+from gpuctl.protocol.units import commas, count, format_time
 from gpud.core.bookings import phases
 from gpud.core.gpus.matching import suits
 from gpud.core.jobs.feasibility import amount_of
@@ -15,7 +15,7 @@ from gpud.core.scheduler.capacity import TAKEN
 from gpud.core.scheduler.plan import Plan
 from gpud.core.state import lifecycle
 from gpud.core.state.booking import Booking
-from gpud.core.state.model import Gpu, Job, Now
+from gpud.core.state.model import Demand, Gpu, Job, Now
 from gpud.core.state.table import Table
 from gpud.core.suspension import eligibility
 
@@ -23,7 +23,7 @@ MAX_OBSTACLES = 4
 MAX_BLOCKERS = 64
 TIME_TO_TYPE = 30.0  # a --time that is said to fit still does after so long
 
-# docs/scheduling.md says what each means.
+# docs/why.md says what each means.
 ReasonCode = Literal[
     "gpus",
     "resources",
@@ -187,7 +187,7 @@ def _lack_of_gpus(table: Table, plan: Plan, job: Job, suitable: list[Gpu]) -> Wh
         elif gpu.uuid in lane:
             obstacles.append(f"GPU {gpu.label} is kept for jobs of up to --time {format_time(table.policy.short.time)}")
 
-    parts = [f"{len(usable)} of {demand.gpus} {'with room' if demand.share else 'free'}"]
+    parts = [_shortage(demand, len(usable))]
     if holders:
         parts.append(f"held by {_names(job, holders)}")
     parts += _first_few([_kept_for(booking, gpus) for booking, gpus in bookings.items()] + obstacles)
@@ -204,6 +204,11 @@ def _lack_of_gpus(table: Table, plan: Plan, job: Job, suitable: list[Gpu]) -> Wh
         else:
             code = "lent" if any(gpu.uuid in lent for gpu in empty) else "short-lane"
     return Why(code, "; ".join(parts), blockers, advice or _how_to_borrow(table, plan, job, suitable, len(usable)))
+
+
+def _shortage(demand: Demand, usable: int) -> str:
+    one, several = ("has room", "have room") if demand.share else ("is free", "are free")
+    return f"needs {count(demand.gpus, 'GPU')}, {usable or 'none'} {several if usable > 1 else one}"
 
 
 def _how_to_borrow(table: Table, plan: Plan, job: Job, suitable: list[Gpu], usable: int) -> str | None:

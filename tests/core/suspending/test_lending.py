@@ -16,7 +16,7 @@ def test_a_job_with_no_end_cannot_borrow_and_is_told_what_would_do():
     endless, script = lab.ask("bob"), lab.ask("carol", kind="request", time=60)
     assert lab.reads() == []
     assert lab.why(endless) == (
-        "0 of 1 free; GPU 0 is kept for alice #1 (suspended); "
+        "needs 1 GPU, none is free; GPU 0 is kept for alice #1 (suspended); "
         "with a --time, it could borrow the GPU of a job that is idle or suspended"
     )
     assert "--time" not in lab.why(script)

@@ -36,12 +36,15 @@ def test_a_waiter_writes_a_line_for_each_change(gpud):
     first, second = gpud.start(2, poll="20ms").hold(), gpud.hold()
     ahead = gpud.queue("-n", "2", "true")
     waiter = gpud.queue("-n", "2", "true")
-    assert said(waiter.said) == f"gpuctl: job 4 is waiting, place 2 (a guess): 0 of 2 free; held by {ME} #1, {ME} #2"
+    assert (
+        said(waiter.said)
+        == f"gpuctl: job 4 is waiting, place 2 (a guess): needs 2 GPUs, none is free; held by {ME} #1, {ME} #2"
+    )
     ahead.terminate()
     line = said(line_from(waiter.stderr))
-    assert line == f"gpuctl: job 4 is waiting, next in line: 0 of 2 free; held by {ME} #1, {ME} #2"
+    assert line == f"gpuctl: job 4 is waiting, next in line: needs 2 GPUs, none is free; held by {ME} #1, {ME} #2"
     finish(first)
-    until(lambda: said(line_from(waiter.stderr)).endswith(f"next in line: 1 of 2 free; held by {ME} #2"))
+    until(lambda: said(line_from(waiter.stderr)).endswith(f"next in line: needs 2 GPUs, 1 is free; held by {ME} #2"))
     finish(second)
     assert waiter.wait() == 0
 
@@ -71,10 +74,10 @@ def test_ls_and_show(gpud):
         f"1 {ME} running 0 T T train",
     ]
     assert re.match(r"2 .* queued +need 2 .*echo 'a b' long.*\.\.\.$", lines[6])
-    assert lines[7].strip().startswith(f"next; 1 of 2 free; held by {ME} #1; should start by ")
+    assert lines[7].strip().startswith(f"next; needs 2 GPUs, 1 is free; held by {ME} #1; should start by ")
     assert "note: these GPUs are simulated" in lines
     assert re.search(r"time left +59m", gpud.ok("show", 1))
-    assert re.search(r"reason +1 of 2 free", gpud.ok("show", "#2"))
+    assert re.search(r"reason +needs 2 GPUs, 1 is free", gpud.ok("show", "#2"))
 
     finish(held, 3)
     job = json.loads(gpud.ok("show", 1, "--json"))

@@ -53,7 +53,7 @@ def test_it_fills_80_columns_and_follows_a_resize(gpud, window):
         r"^2 +H100 80GB +40.0/80.0G ███░░░ 100% +█+ busy ",
         r"^0 .* leased \w+ #1$",
         re.escape(r"[bold]x\x1b[2J"),
-        r"^ +next \(a guess\); 0 of 1 free",
+        r"^ +next \(a guess\); needs 1 GPU, none is free",
         r"^and \d+ more jobs\s*\Z",
     )
     window.tmux("resize-window", "-x", "140", "-y", "50")
