@@ -284,6 +284,8 @@ def _with_end(terms: Terms) -> Message:
 def _add_new_fields(jobs: list[replies.Job], now: float) -> None:
     """Give each job the fields that an earlier release does not send."""
     for job in jobs:
+        if "lingering" in job:  # the newest field, so it has them all
+            continue
         job.setdefault("partial", None)
         job.setdefault("gpu_seconds_idle", None)
         job.setdefault("reason_code", None)

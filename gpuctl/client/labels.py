@@ -19,13 +19,20 @@ def label(reply: Message, target: str | None) -> Message:
         items += reply.get(name, ())
     for item in items:
         if isinstance(item, dict):
-            label(item, target)
+            _rewrite(item, target)
             if target:
                 item["target"] = target
-    fields = {mention["field"] for mention in reply.get("mentions", ())}
-    mentions.from_wire(reply)
-    for field in fields:
-        reply[field] = mentions.on_target(reply[field], target) if target else mentions.plain(reply[field])
-    if target and "ref" in reply:
-        reply["ref"] = f"{target}:{reply['ref']}"
+    _rewrite(reply, target)
     return reply
+
+
+def _rewrite(message: Message, target: str | None) -> None:
+    found = message.get("mentions", ())
+    if not (target or any("time" in mention for mention in found)):
+        message.pop("mentions", None)  # the sentences read as they were sent
+        return
+    mentions.from_wire(message)
+    for field in {mention["field"] for mention in found}:
+        message[field] = mentions.on_target(message[field], target) if target else mentions.plain(message[field])
+    if target and "ref" in message:
+        message["ref"] = f"{target}:{message['ref']}"

@@ -69,12 +69,15 @@ def with_zone(seconds: float, now: float | None = None) -> str:
 def as_json(value: object) -> str:
     import json
 
-    return json.dumps(value) + "\n"
+    return json.dumps(value, check_circular=False) + "\n"
 
 
 def public(job: Job) -> Message:
     """A job as JSON shows it."""
-    return {key: value for key, value in job.items() if key not in ("access", "mentions")}
+    shown: Message = dict(job)
+    shown.pop("access", None)
+    shown.pop("mentions", None)
+    return shown
 
 
 def ref(job: Job) -> str:

@@ -4,13 +4,14 @@ GPU 0 is for CUDA jobs, and has room for one. On the others, each job holds a fi
 """
 
 import itertools
+import subprocess
 import threading
 import time
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from tests.support.cuda_site import ALICE, BOB
-from tests.support.harness import as_user
+from tests.support.harness import GPUCTL, PATIENCE, as_user
 
 STATUS = 7  # of every job that runs to its end
 # The kernel gives a lock back only when the last process that has its file open has gone.
@@ -103,17 +104,32 @@ class Crowd:
         except Exception as error:
             self.failures.append(error)
 
+    def _finish(self, uid, *command):
+        """The storm may hold a command up for any time. Once that is over, it must end."""
+        process = self._gpud.popen([*as_user(uid), *map(str, command)])
+        while True:
+            was_over = self._is_over.is_set()
+            try:
+                output = process.communicate(timeout=PATIENCE)
+            except subprocess.TimeoutExpired:
+                assert not was_over, f"{command} hangs:\n{self._gpud.ok('ls')}{self._gpud.ok('show', 1)[-3000:]}"
+            else:
+                return subprocess.CompletedProcess(command, process.returncode, *output)
+
+    def _ctl(self, uid, *arguments):
+        return self._finish(uid, GPUCTL, *arguments)
+
     def _job(self, name):
         return ["--type", "h100", "--name", name, "--", "sh", "job.sh", name, f"{self._chance.uniform(0, 0.5):.2f}"]
 
     def _run(self, name, uid):
-        self.results[name] = self._site.ctl(uid, "run", "-n", self._chance.choice((1, 1, 2)), *self._job(name))
+        self.results[name] = self._ctl(uid, "run", "-n", self._chance.choice((1, 1, 2)), *self._job(name))
 
     def _request(self, name, uid):
-        self.results[name] = self._gpud.run([*as_user(uid), "sh", "-c", SCRIPT, "script", name, "0.2"])
+        self.results[name] = self._finish(uid, "sh", "-c", SCRIPT, "script", name, "0.2")
 
     def _queue(self, uid, *arguments):
-        result = self._site.ctl(uid, "submit", "-o", "/dev/null", *arguments)
+        result = self._ctl(uid, "submit", "-o", "/dev/null", *arguments)
         assert result.returncode == 0, result.stderr
         return result.stdout.strip()
 
@@ -121,17 +137,17 @@ class Crowd:
         notify = ["--notify", "end", "--webhook", f"http://127.0.0.1:{self._webhook.server_port}/"]
         first = self.submitted[name] = self._queue(uid, *notify, *self._job(name))
         second = self.submitted[f"{name}b"] = self._queue(uid, "--after-any", first, *self._job(f"{name}b"))
-        self._site.ctl(uid, "wait", second)
+        self._ctl(uid, "wait", second)
 
     def _sweep(self, name, uid):
         sweep = self._queue(uid, "--array", "0-3", *self._job(name))
         self.submitted.update({f"{name}.{task}": f"{sweep}.{task}" for task in range(4)})
-        self._site.ctl(uid, "wait", sweep)
+        self._ctl(uid, "wait", sweep)
 
     def _lend(self, name, uid):
         """A borrower cannot fill its memory while the trainer's is on the GPU."""
-        if self._site.ctl(ALICE, "suspend", "--wait", self.trainer.id).returncode == 0:
+        if self._ctl(ALICE, "suspend", "--wait", self.trainer.id).returncode == 0:
             self.suspensions += 1
             demand = ["--gpu-ids", 0, "--time", "10m", "--max-wait", "5s"]
-            self.borrowers.append(self._site.ctl(BOB, "run", *demand, "--", *self._site.command()))
-        self._site.ctl(ALICE, "resume", "--wait", self.trainer.id)
+            self.borrowers.append(self._ctl(BOB, "run", *demand, "--", *self._site.command()))
+        self._ctl(ALICE, "resume", "--wait", self.trainer.id)

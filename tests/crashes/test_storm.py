@@ -103,7 +103,7 @@ def test_no_job_overlaps_another_is_lost_or_runs_twice(gpud, make_driver):
             time.sleep(chance.uniform(0, 0.4))
             if killer.kill(role := chance.choice(roles)):
                 kills[role] += 1
-    assert not crowd.failures
+    assert not crowd.failures, crowd.failures[0]
     crowd.trainer.finish()  # its memory is intact, and it never started again
     site.await_empty()
 

@@ -19,6 +19,8 @@ SLOW_SECONDS = 3.0
 STALE_SECONDS = 0.25
 BETWEEN_ROUNDS = 0.002  # where one was cut short, for others to have a turn
 FULL_READING_WHEN_IDLE = 30.0  # seconds from one to the next, while no job has a GPU
+# While jobs are being started, rounds are this far apart. In a sweep of short tasks, one then serves several.
+BETWEEN_BUSY_ROUNDS = 0.03
 FIRST_RECHECK = 0.02  # of a GPU whose last job has not quite left it; it doubles up to `poll`
 
 
@@ -38,11 +40,14 @@ class Poller:
         self._early: int | None = None  # what `next_event` was when the next round's reading was begun
         self._early_at = 0.0
         self._last_full = float("-inf")  # when the last full reading began
+        self._last_round = float("-inf")  # when the last round ended
         self._is_awaited = False  # whether anything but the clock has called for the next reading
 
     def read_ahead(self, records: list[Record]) -> None:
         """If these records will call for a reading, the probe takes it while the disk syncs them."""
         if self._begun is not None or self._early is not None or self._is_full_due(is_awaited=True):
+            return
+        if self._rest() > 0:
             return
         state = self._table.state
         has_new_waiter = any(isinstance(record, Queued) and record.spec.client for record in records)
@@ -101,6 +106,11 @@ class Poller:
             timer = self._loop.call_later(self._pause(), self._wanted.set)
             await self._wanted.wait()
             timer.cancel()
+            if self._early is None and (rest := self._rest()) > 0:
+                await asyncio.sleep(rest)
+
+    def _rest(self) -> float:
+        return self._last_round + BETWEEN_BUSY_ROUNDS - self._loop.time() if self._table.offers else 0
 
     async def _round(self) -> None:
         state, newcomers = self._table.state, set(self._notices.unjudged)
@@ -118,7 +128,7 @@ class Poller:
         if is_stale:
             await self._round()
             return
-        self._begun = None
+        self._begun, self._last_round = None, self._loop.time()
         self._notices.unjudged -= newcomers
 
     async def _read(self, is_full: bool) -> Reading:
