@@ -109,7 +109,10 @@ class StatusLine:
     def show(self, text: str, clock: str = "") -> None:
         if self.live:
             line = _unmarked(f"gpuctl: {clock} {text}" if clock else f"gpuctl: {text}")
-            write(f"\r{shorten(line, (width(2) or 80) - 1)}\x1b[K")
+            room = (width(2) or 80) - 1
+            if len(line) > room:  # who is in the way comes last, and matters more than these words
+                line = line.removeprefix("gpuctl: ").replace(" is waiting,", ",", 1)
+            write(f"\r{shorten(line, room)}\x1b[K")
             self._drawn = True
         elif self.is_news(text):
             self._drawn = False

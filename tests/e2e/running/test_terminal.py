@@ -195,9 +195,7 @@ def test_waiting_is_one_live_line(gpud, bash):
     held = gpud.hold()
     ahead = gpud.queue("true")
     bash.sendline("gpuctl run echo started$((6*7))")
-    bash.expect(
-        r"\rgpuctl: \[\ds\] job 3 is waiting, place 2 \(a guess\): needs 1 GPU, none is free; held by [^\n\x1b]+\x1b\[K"
-    )
+    bash.expect(r"\r\[\ds\] job 3, place 2 \(a guess\): needs 1 GPU, none is free; held by [^\n\x1b]+\x1b\[K")
     ahead.terminate()
     bash.expect("next in line")
     drawn = bash.before

@@ -34,7 +34,7 @@ def test_the_copy_runs_with_variables_that_follow_the_demand_and_are_not_handed_
 echo "$0" >copy
 echo $SLURM_NTASKS $SLURM_GPUS_ON_NODE $SLURM_CPUS_PER_TASK $SLURM_MEM_PER_NODE $OMP_NUM_THREADS "$@"
 printenv SLURM_NTASKS SLURM_PROCID || srun printenv SLURM_NTASKS || echo no cluster
-{GPUCTL} submit -n 0 --wait -o inner env >/dev/null
+{GPUCTL} submit -n 0 --wait -o inner env &>/dev/null
 """)
     id = gpud.submit("--script", script, "-n", "two words")
     (gpud.folder / script).unlink()
