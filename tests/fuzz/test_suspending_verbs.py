@@ -3,6 +3,7 @@
 import math
 from contextlib import contextmanager
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -82,11 +83,11 @@ def daemon_with_a_suspended_job_and_a_running_one():
             world.host.switch_off()
 
 
-def test_each_request_is_accepted_before_it_is_spoilt():
+@pytest.mark.parametrize("verb", VERBS)
+def test_each_request_is_accepted_before_it_is_spoilt(verb):
     with daemon_with_a_suspended_job_and_a_running_one() as world:
         assert [job["state"] for job in call(world, MEMBER, "ls", {})["ok"]["jobs"] if job["suspended"]] == ["running"]
-        for verb, (sound, _) in VERBS.items():
-            assert "ok" in call(world, ADMIN, verb, sound), verb
+        assert "ok" in call(world, ADMIN, verb, VERBS[verb][0])
 
 
 @examples(25)

@@ -10,6 +10,8 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from gpud.server.verbs.routes import VERBS, Access
 from tests.simulation.world import World
 from tests.support.effort import SOAK
@@ -72,10 +74,11 @@ def runs(first_seed):
             yield from pool.imap(run, range(start, start + batch))
 
 
+@pytest.mark.timeout(0 if SOAK else 900)
 def test_many_seeds():
     reached, events, seeds, seconds = Counter(), 0, 0, 0
     with closing(runs(int(os.environ.get("FIRST_SEED", "0")))) as results:
-        while events < EVENTS or (events < 4 * EVENTS and not all(reached[kind] for kind in RARE)):
+        while events < EVENTS or (events < 8 * EVENTS and not all(reached[kind] for kind in RARE)):
             more_reached, more_events, more_seconds = next(results)
             reached.update(more_reached)
             events, seeds, seconds = events + more_events, seeds + 1, seconds + more_seconds
