@@ -31,6 +31,7 @@ from gpud.server.transport import peer
 from gpud.server.transport.connection import Connection
 from gpud.server.transport.pacing import Pacer
 from gpud.server.transport.quota import Quota
+from gpud.server.trend_saver import TrendSaver
 from gpud.server.verbs import leasing, routes
 from gpud.server.verbs.context import Parts
 from gpud.server.workers.archiver import Archiver
@@ -89,6 +90,7 @@ class Daemon:
         forecaster = Forecaster(table, spawn)
         accounts, notices, pacer = Accounts(), Notices(table, forecaster, spawn), Pacer()
         poller = Poller(ledger, notices, self._prober, accounts, settings)
+        self._trend_saver = TrendSaver(poller.trends, store.folder)
         self._enforcer = Enforcer(table, settings, options.state_dir, options.shared, spawn)
         self._containers = Containers(ledger, self._enforcer.slices, spawn)
         self._launcher = Launcher(ledger, self._enforcer, store.folder, options.socket, spawn)
@@ -159,6 +161,7 @@ class Daemon:
         self._loop.add_signal_handler(signal.SIGHUP, lambda: self._spawn(self._reload()))
         self.ledger.handle(self._what_the_last_daemon_left())
         self._spawn(self._notifier.run())
+        self._spawn(self._trend_saver.run())
         self._spawn(self._parts.poller.run())
         await self._parts.poller.fresh(FIRST_READING_PATIENCE)
         await self._enforcer.configure(self._parts.settings)
@@ -188,6 +191,7 @@ class Daemon:
             self._systemd.notify("STOPPING=1")
             self._prober.let_go()
         await self._enforcer.remove_empty_cgroups()
+        await self._trend_saver.save_before_exit()
         self._archiver.age()
         self.ledger.handle(events.SaveUsage())
         # As the journal's last frame, this also keeps damage to the one before from passing for a torn write.

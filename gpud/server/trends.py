@@ -1,4 +1,4 @@
-"""Each GPU's past use and memory, for plots. It is kept in memory of a fixed size, and a restart forgets it."""
+"""Each GPU's past use and memory, for plots. It takes a fixed amount of memory for each GPU."""
 
 import math
 from array import array
@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from gpuctl.protocol import replies
 from gpud.core.gpus.metering import MAX_GAP
 from gpud.core.state.model import Sample
+from gpud.store.trends import Series
 
 TIERS = ((2, 1000), (30, 1000), (600, 1200))  # seconds to a slot, and slots: half an hour, 8 hours, 8 days
 MAX_POINTS = 1000
+NAMES = ("utilization", "memory_used")
 
 
 class _Ring:
@@ -33,6 +35,13 @@ class _Ring:
             self._count += 1
             self._values[slot % size] = mean + (value - mean) / self._count
 
+    def copy_as_series(self, uuid: str, name: str) -> Series:
+        return Series(uuid, name, self._step, self._newest, self._count, self._values[:])
+
+    def restore(self, series: Series) -> None:
+        if (series.step, len(series.values)) == (self._step, len(self._values)):
+            self._newest, self._count, self._values = series.newest, series.count, series.values
+
     def means(self, first: int, slots: int, points: int) -> Iterator[int | None]:
         size = len(self._values)
         for start in range(first, first + slots * points, slots):
@@ -50,12 +59,30 @@ class Trends:
         before, self._read = self._read, dict.fromkeys(samples, at)
         for uuid, sample in samples.items():
             since = before[uuid] if at - before.get(uuid, 0) <= MAX_GAP else at
-            series = self._rings.setdefault(uuid, {})
             for name, value in (("utilization", sample.utilization), ("memory_used", sample.memory_used)):
-                if name not in series:
-                    series[name] = [_Ring(*tier) for tier in TIERS]
-                for ring in series[name]:
+                for ring in self._rings_of(uuid)[name]:
                     ring.add(since, at, math.nan if value is None else value)
+
+    def _rings_of(self, uuid: str) -> dict[str, list[_Ring]]:
+        if uuid not in self._rings:
+            self._rings[uuid] = {name: [_Ring(*tier) for tier in TIERS] for name in NAMES}
+        return self._rings[uuid]
+
+    def copy_as_series(self) -> list[Series]:
+        return [
+            ring.copy_as_series(uuid, name)
+            for uuid, by_name in self._rings.items()
+            for name, rings in by_name.items()
+            for ring in rings
+        ]
+
+    def restore(self, stored: list[Series], now: float) -> None:
+        """Take up an earlier daemon's readings. Old ones are left out, so that a GPU which is gone is forgotten."""
+        for series in stored:
+            is_recent = now // series.step - series.newest < len(series.values)
+            if is_recent and series.name in NAMES:
+                for ring in self._rings_of(series.uuid)[series.name]:
+                    ring.restore(series)
 
     def view(self, since: float, until: float, points: int, now: float) -> replies.Trends:
         """From the finest tier that reaches back so far. Points begin at whole steps, so that a plot holds still."""

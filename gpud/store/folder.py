@@ -16,6 +16,7 @@ class Folder:
         self.journal = path / "journal"
         self.snapshot = path / "snapshot"
         self.history = path / "history.db"
+        self.trends = path / "trends"
         self._lock: int | None = None
 
     def create(self) -> None:

@@ -70,6 +70,19 @@ class Accounts:
         return await self._world.host.loop.in_thread(lambda: None)
 
 
+class TrendSaver:
+    """No promise rests on the plots. tests/test_stored_trends.py spoils their file."""
+
+    def __init__(self, trends, folder):
+        pass
+
+    async def run(self):
+        pass
+
+    async def save_before_exit(self):
+        pass
+
+
 class Containment:
     base = Cgroup("/jobs")
 
@@ -133,6 +146,7 @@ def _disk(patch, world):
             patch.setattr(module, "fcntl", Instead(module.fcntl, flock=lambda *_: None))
     patch.setattr(frames, "new_marker", lambda: world.rng.randbytes(8))
     patch.setattr(store, "SNAPSHOT_AFTER", SNAPSHOT_AFTER)
+    patch.setattr(daemon, "TrendSaver", TrendSaver)
 
 
 def _processes(patch, world):
