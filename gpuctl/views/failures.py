@@ -34,10 +34,10 @@ def as_json(diagnosis: Diagnosis) -> Message:
 def render(job: Job, diagnosis: Diagnosis, width: int) -> list[str]:
     if not job["tasks"]:
         return _of_one_job(job, diagnosis)
-    lines = wrap(_summary(job, diagnosis), width, 0)
+    lines = wrap(summary(job, diagnosis), width, 0)
     for group in diagnosis.groups[:MAX_GROUPS]:
         lines += ["", f"{len(group.runs):>4}  {group.cause.title}", *wrap(_members(job, group), width, 6)]
-        if alike := params_text(_shared_params(group)):
+        if alike := params_text(shared_params(group)):
             lines += wrap(f"all with {alike}" if len(group.runs) > 1 else f"with {alike}", width, 6)
         lines += wrap(group.advice, width, 6) if group.advice else []
         lines += ["      " + command_line(group.command)] if group.command else []
@@ -74,7 +74,7 @@ def _of_dependants(job: Job, diagnosis: Diagnosis) -> list[str]:
     return [f"{what}; `gpuctl retry {ref(job)} --with-dependants` queues it again"]
 
 
-def _summary(job: Job, diagnosis: Diagnosis) -> str:
+def summary(job: Job, diagnosis: Diagnosis) -> str:
     found = diagnosis.failures
     never_ran = 0 if found.is_cut else found.left - len(found.runs)
     under_way = commas(id_beside(job, id) for id in found.under_way)
@@ -95,7 +95,7 @@ def _members(job: Job, group: Group) -> str:
     return f"{names} and {len(group.runs) - MAX_NAMED} more; `gpuctl history {ref(job)} --failed` lists all"
 
 
-def _shared_params(group: Group) -> dict[str, str]:
+def shared_params(group: Group) -> dict[str, str]:
     """They often show the cause, as when only the largest batch size runs out of memory."""
     first, *others = [run.get("params") or {} for run in group.runs]
     return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}

@@ -2,176 +2,184 @@
 
 import asyncio
 import os
+import re
 import time
 from collections.abc import Callable
-from datetime import date, timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from aiohttp import web
 
-from gpuctl.client import following, history, options
-from gpuctl.client.daemons import LocalBackend
+from gpuctl.client import following, options
+from gpuctl.client.backend import Change
 from gpuctl.client.job_request import JobRef
 from gpuctl.protocol.replies import Message
-from gpuctl.protocol.units import valid_text
-from gpuctl.protocol.wire import Refusal
-from gpuctl.views import reports
-from gpuctl.web import actions, folders, logs, shapes, submit_form
-from gpuctl.web.cache import Cache, reader, user_name
-from gpuctl.web.tasks import Tasks
-from gpuctl.web.timeline import Timeline
+from gpuctl.web import inputs, shapes
+from gpuctl.web.acting import booking, folders, ordering, retrying, submit_form
+from gpuctl.web.cache import Cache
+from gpuctl.web.hosts import Host, Hosts, user_name
+from gpuctl.web.reading import ended, failures, logs, overview, tasks, timeline, usage
 
-PAGE, RECENT, POINTS = 50, 20, 150
-FRESH_SECONDS, SLOW_SECONDS = 0.5, 5.0
+POINTS, MAX_LOGS = 150, 50
+FRESH_SECONDS, REPORT_SECONDS = 0.5, 2.0
 
-T = TypeVar("T")
-
-
-def _number(request: web.Request, name: str) -> int | None:
-    return options.whole(request.query[name]) if name in request.query else None
-
-
-def _ref(request: web.Request) -> JobRef:
-    return JobRef(**options.job_id(request.match_info["id"]))
-
-
-def _field(body: Message, name: str, kind: type[T]) -> T:
-    value = body.get(name, kind())
-    if not isinstance(value, kind) or (isinstance(value, str) and not _is_text(value)):
-        raise Refusal(f"cannot read the request's {name}", "type it again", "usage")
-    return value
-
-
-def _is_text(text: str) -> bool:
-    return "\0" not in text and valid_text(text) == text
-
-
-async def _body(request: web.Request) -> Message:
-    try:
-        if isinstance(body := await request.json(), dict):
-            return body
-    except (ValueError, LookupError, RecursionError):
-        pass
-    raise Refusal("cannot read the request: it is not a JSON object", "reload the page", "usage")
-
-
-def _overview(mine: bool, skip: int, limit: int) -> Message:
-    listing = reader.ls(mine=mine, limit=limit, skip=skip, fresh=False)
-    everyone = reader.ls(limit=0, fresh=False) if mine else listing
-    stats = reader.stats()["waiting"]
-    return shapes.overview(listing) | {
-        "gpus": shapes.overview(everyone)["gpus"],
-        "waiting": sum(own["jobs"] for own in stats.values()),
-        "host": os.uname().nodename,
-        "user": user_name(),
-        "page": PAGE,
-    }
-
-
-def _recent(mine: bool, before: int | None) -> Message:
-    found = reader.history(user=user_name() if mine else None, before=before, limit=RECENT + 1)
-    return {"jobs": list(map(shapes.row, found["jobs"][:RECENT])), "more": len(found["jobs"]) > RECENT}
-
-
-def _report(days: int) -> Message:
-    first = date.today() - timedelta(days=days - 1)
-    since = time.mktime(first.timetuple())
-    rows = history.reports(history.jobs_since(LocalBackend(), None, since), ("user", "day"), since, float("inf"))
-    return {
-        "first": first.isoformat(),
-        "users": reports.report_rows(rows["user"]),
-        "days": reports.report_rows(rows["day"]),
-    }
+# What each button does to a job.
+_ACTIONS: dict[str, Callable[[Host, JobRef], Any]] = {
+    "cancel": lambda host, ref: host.backend.cancel(ref),
+    "hold": lambda host, ref: host.backend.update(ref, Change(held=True)),
+    "unhold": lambda host, ref: host.backend.update(ref, Change(held=False)),
+    "suspend": lambda host, ref: {"said": host.backend.suspend(ref)["warnings"]},
+    "resume": lambda host, ref: {"said": host.backend.resume(ref)["warnings"]},
+    **{to: partial(ordering.move, to) for to in ordering.MOVES},
+}
 
 
 class Routes:
-    def __init__(self) -> None:
-        self._cache, self._timeline, self._tasks = Cache(), Timeline(), Tasks()
+    def __init__(self, hosts: Hosts) -> None:
+        self._hosts = hosts
+        self._reports = Cache()
+        self._ended, self._tasks, self._failures = ended.Ended(), tasks.Tasks(), failures.Failures()
+        self._timelines = {host: timeline.Timeline(host) for host in hosts.all}
         self._logs: dict[str, bytes] = {}
 
     def table(self) -> list[web.RouteDef]:
         reads = (self.overview, self.recent, self.trends, self.timeline, self.report, self.places)
         return [
             *(web.get(f"/api/{handler.__name__}", handler) for handler in reads),
+            web.post("/api/preview", self.preview),
             web.post("/api/jobs", self.submit),
             web.get("/api/jobs/{id}", self.job),
             web.get("/api/jobs/{id}/log", self.log),
             web.post("/api/jobs/{id}/download", self.download),
-            web.post("/api/jobs/{id}/{action:cancel|retry|hold|unhold|" + "|".join(actions.MOVES) + "}", self.act),
+            web.get("/api/jobs/{id}/retry", self.plan_retry),
+            web.post("/api/jobs/{id}/retry", self.retry),
+            web.post("/api/jobs/{id}/{action:" + "|".join(_ACTIONS) + "}", self.act),
+            web.post("/api/bookings", self.book),
+            web.post("/api/bookings/{number}/cancel", self.cancel_booking),
         ]
 
-    async def _shared(self, request: web.Request, seconds: float, work: Callable[[], Any]) -> web.Response:
-        return web.json_response(await self._cache.get(request.path_qs, seconds, work))
+    def _job_named(self, request: web.Request) -> tuple[Host, JobRef]:
+        ref = inputs.job_ref(request)
+        host = self._hosts.named(ref.target)
+        return host, JobRef(ref.job, ref.task, host.target)
+
+    def _host_named(self, fields: Message) -> Host:
+        return self._hosts.named(inputs.field(fields, "host", str) or None)
 
     async def overview(self, request: web.Request) -> web.Response:
-        work = partial(
-            _overview, "mine" in request.query, _number(request, "skip") or 0, 0 if "brief" in request.query else PAGE
+        limit = 0 if "brief" in request.query else overview.PAGE
+        work = partial(overview.of_host, "mine" in request.query, inputs.number(request, "skip") or 0, limit)
+        view = overview.together(self._hosts.all, await self._hosts.ask(request.path_qs, FRESH_SECONDS, work))
+        return web.json_response(
+            view | {"host": self._hosts.backend.target or os.uname().nodename, "user": user_name()}
         )
-        return await self._shared(request, FRESH_SECONDS, work)
 
     async def recent(self, request: web.Request) -> web.Response:
-        work = partial(_recent, "mine" in request.query, _number(request, "before"))
-        return await self._shared(request, FRESH_SECONDS, work)
+        skip = min(inputs.number(request, "skip") or 0, ended.MAX_SKIP)
+        work = partial(self._ended.latest, "mine" in request.query, skip)
+        outcome = await self._hosts.ask(request.path_qs, FRESH_SECONDS, work)
+        return web.json_response(ended.page_of(list(outcome.answers.values()), skip))
 
     async def trends(self, request: web.Request) -> web.Response:
-        since = _number(request, "since") or time.time() - (_number(request, "span") or 0)
-        work = partial(reader.trends, since=since, until=_number(request, "until"), points=POINTS)
-        return await self._shared(request, FRESH_SECONDS, work)
+        """By host: of the one that is named, or else of all."""
+        since = inputs.number(request, "since") or time.time() - (inputs.number(request, "span") or 0)
+        until = inputs.number(request, "until")
+
+        def work(host: Host) -> Any:
+            return host.reader.trends(since=since, until=until, points=POINTS)
+
+        if "host" in request.query:
+            host = self._host_named(dict(request.query))
+            answers = {host: await host.cache.get(request.path_qs, FRESH_SECONDS, partial(work, host))}
+        else:
+            answers = (await self._hosts.ask(request.path_qs, FRESH_SECONDS, work)).answers
+        return web.json_response({host.target or "": answer for host, answer in answers.items()})
 
     async def timeline(self, request: web.Request) -> web.Response:
-        work = partial(self._timeline.view, _number(request, "span") or 86400)
-        return await self._shared(request, FRESH_SECONDS, work)
+        span, before = inputs.number(request, "span") or 86400, options.integer(request.query.get("before", "0"))
+        outcome = await self._hosts.ask(
+            request.path_qs, FRESH_SECONDS, lambda host: self._timelines[host].view(before, span)
+        )
+        views = list(outcome.answers.values())
+        now, problems = max(view["now"] for view in views), [refusal.message for refusal in outcome.refusals.values()]
+        return web.json_response(
+            {"now": now, "since": now - before, "span": span, "hosts": views, "problems": problems}
+        )
 
     async def report(self, request: web.Request) -> web.Response:
-        return await self._shared(request, SLOW_SECONDS, partial(_report, min(_number(request, "days") or 7, 366)))
+        period = inputs.field(dict(request.query), "since", str) or "30d"
+        work = partial(usage.report, self._hosts.all, period)
+        return web.json_response(await self._reports.get(period, REPORT_SECONDS, work, is_costly=True))
 
     async def places(self, request: web.Request) -> web.Response:
-        return web.json_response(await asyncio.to_thread(folders.choices, _field(dict(request.query), "folder", str)))
+        folder = inputs.field(dict(request.query), "folder", str)
+        return web.json_response(await asyncio.to_thread(folders.choices, folder))
 
-    def _job(self, ref: JobRef) -> Message:
-        reply = reader.show(ref)
+    def _whole_job(self, host: Host, ref: JobRef, skip: int) -> Message:
+        reply = host.reader.show(ref)
         job = reply["job"]
-        return shapes.whole_job(reply) | {"listed": job["tasks"] and self._tasks.of(job)}
+        listed = self._tasks.of(host, job, skip) if job["tasks"] else None
+        found = self._failures.of(host, job)
+        return shapes.whole_job(reply, tasks.line_of(host, job)) | {"listed": listed, "failures": found}
 
     async def job(self, request: web.Request) -> web.Response:
-        return await self._shared(request, FRESH_SECONDS, partial(self._job, _ref(request)))
+        host, ref = self._job_named(request)
+        work = partial(self._whole_job, host, ref, inputs.number(request, "skip") or 0)
+        return web.json_response(await host.cache.get(request.path_qs, FRESH_SECONDS, work))
 
-    async def _log_of(self, request: web.Request) -> bytes:
+    async def _log_of(self, host: Host, ref: JobRef) -> bytes:
         """The path is remembered, so that a log goes on while the daemon is away."""
-        id = request.match_info["id"]
-        if id not in self._logs:
-            job = await asyncio.to_thread(reader.job, _ref(request))
-            if len(self._logs) > PAGE:
+        if str(ref) not in self._logs:
+            job = await host.cache.in_thread(partial(host.reader.job, ref))
+            if len(self._logs) > MAX_LOGS:
                 self._logs.clear()
-            self._logs[id] = following.log_path(job)
-        return self._logs[id]
+            self._logs[str(ref)] = following.log_path(job)
+        return self._logs[str(ref)]
 
     async def log(self, request: web.Request) -> web.Response:
-        place = _number(request, "after"), _number(request, "before"), request.query.get("following")
-        return await asyncio.to_thread(logs.window, await self._log_of(request), *place)
+        host, ref = self._job_named(request)
+        after, before = inputs.number(request, "after"), inputs.number(request, "before")
+        place = after, before, request.query.get("mark"), "following" in request.query
+        response: web.Response = await host.cache.in_thread(
+            partial(logs.window, host, await self._log_of(host, ref), *place)
+        )
+        return response
 
     async def download(self, request: web.Request) -> web.StreamResponse:
-        path = await self._log_of(request)
-        return await logs.download(request, path, f"job-{request.match_info['id'].strip()}.log")
+        host, ref = self._job_named(request)
+        name = re.sub(r"[^\w.]", "-", f"job-{ref}.log")
+        return await logs.download(request, host, await self._log_of(host, ref), name)
+
+    async def plan_retry(self, request: web.Request) -> web.Response:
+        host, ref = self._job_named(request)
+        cause = inputs.field(dict(request.query), "cause", str)
+        return web.json_response(await host.cache.in_thread(partial(retrying.plan, cause, host, ref)))
+
+    async def preview(self, request: web.Request) -> web.Response:
+        form = submit_form.Form.read(await inputs.body(request))
+        return web.json_response(await asyncio.to_thread(submit_form.preview, form, self._hosts))
 
     async def _done(self, work: Callable[[], Any]) -> web.Response:
         try:
             return web.json_response(await asyncio.to_thread(work))
         finally:
-            self._cache.changed()
+            for host in self._hosts.all:
+                host.cache.changed()
 
     async def submit(self, request: web.Request) -> web.Response:
-        body = await _body(request)
-        text, folder, python = (_field(body, name, str) for name in ("commands", "folder", "python"))
-        return await self._done(partial(submit_form.submit, text, folder, python, _field(body, "options", dict)))
+        form = submit_form.Form.read(await inputs.body(request))
+        return await self._done(partial(submit_form.submit, form, self._hosts))
+
+    async def retry(self, request: web.Request) -> web.Response:
+        return await self._done(partial(retrying.retry, await inputs.body(request), *self._job_named(request)))
 
     async def act(self, request: web.Request) -> web.Response:
-        ref, action = _ref(request), request.match_info["action"]
-        if action in actions.MOVES:
-            return await self._done(partial(actions.move, ref, action))
-        if action == "retry":
-            return await self._done(partial(actions.retry, ref))
-        if action == "cancel":
-            return await self._done(partial(LocalBackend().cancel, ref))
-        return await self._done(partial(actions.hold, ref, action == "hold"))
+        return await self._done(partial(_ACTIONS[request.match_info["action"]], *self._job_named(request)))
+
+    async def book(self, request: web.Request) -> web.Response:
+        body = await inputs.body(request)
+        return await self._done(partial(booking.book, inputs.field(body, "fields", dict), self._host_named(body)))
+
+    async def cancel_booking(self, request: web.Request) -> web.Response:
+        host, number = self._host_named(await inputs.body(request)), options.whole(request.match_info["number"])
+        return await self._done(partial(host.backend.cancel_reservation, number))

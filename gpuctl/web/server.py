@@ -18,11 +18,12 @@ from aiohttp.typedefs import Handler
 
 from gpuctl.client import connection
 from gpuctl.client.batch import submitting
-from gpuctl.client.daemons import LocalBackend
 from gpuctl.client.notes import Note, OnNote, warning
 from gpuctl.protocol.wire import MAX_SOCKET_PATH, Refusal
+from gpuctl.remote import backends
+from gpuctl.remote.parallel import at_once
 from gpuctl.web import guard, routes
-from gpuctl.web.cache import user_name
+from gpuctl.web.hosts import Hosts, user_name
 
 FIRST_PORT, PORTS = 8400, 400  # each user has the same one every time, if it is free
 MAX_BODY = 1 << 24
@@ -49,7 +50,7 @@ async def _explained(request: web.Request, handler: Handler) -> web.StreamRespon
     return web.json_response({"error": error}, status=status)
 
 
-def application(door: guard.Guard) -> web.Application:
+def application(door: guard.Guard, hosts: Hosts) -> web.Application:
     # Read once, so that an upgrade does not give this server a newer page.
     files = {file.name: (file.read_bytes(), _TYPES[file.suffix]) for file in STATIC.iterdir() if file.suffix in _TYPES}
 
@@ -62,7 +63,7 @@ def application(door: guard.Guard) -> web.Application:
         response.headers.update(guard.HEADERS)
 
     app = web.Application(middlewares=[_explained, door.check], client_max_size=MAX_BODY)
-    app.add_routes([web.get("/", static), web.get("/static/{name}", static), *routes.Routes().table()])
+    app.add_routes([web.get("/", static), web.get("/static/{name}", static), *routes.Routes(hosts).table()])
     app.on_response_prepare.append(add_headers)
     return app
 
@@ -99,9 +100,11 @@ def _on_socket(path: str) -> socket.socket:
     return listening
 
 
-async def _run(listening: socket.socket, path: str | None, on_note: OnNote, on_address: Callable[[str], None]) -> int:
+async def _run(
+    hosts: Hosts, listening: socket.socket, path: str | None, on_note: OnNote, on_address: Callable[[str], None]
+) -> int:
     door, loop = guard.Guard(), asyncio.get_running_loop()
-    runner = web.AppRunner(application(door), access_log=None, handler_cancellation=True)
+    runner = web.AppRunner(application(door, hosts), access_log=None, handler_cancellation=True)
     await runner.setup()
     await web.SockSite(runner, listening).start()
     stops: asyncio.Queue[int] = asyncio.Queue()
@@ -117,21 +120,30 @@ async def _run(listening: socket.socket, path: str | None, on_note: OnNote, on_a
     return await stops.get()
 
 
-def serve(port: int | None, path: str | None, on_note: OnNote, on_address: Callable[[str], None]) -> int:
+def _connect(hosts: Hosts, on_note: OnNote) -> None:
+    """Before the page is up, since only then can ssh ask for a password."""
+    for refusal in at_once(hosts.all, lambda host: host.reader.stats()).refusals.values():
+        if len(hosts.all) == 1 and not isinstance(refusal, connection.Away):
+            raise refusal
+        on_note(warning(f"{refusal.message}; the page will wait for it"))
+
+
+def serve(
+    on: str | None, port: int | None, path: str | None, on_note: OnNote, on_address: Callable[[str], None]
+) -> int:
     """Serve until a signal comes, and return its number. `on_address` gets the page's address once it is up."""
     submitting.import_everything()
+    backends.import_everything()
     if path == "":
         raise Refusal("--socket: cannot use '' as a path", "check the variable that should hold it", "usage")
-    try:
-        LocalBackend(patience=0).stats()
-    except connection.Away as away:
-        on_note(warning(f"{away.message}; the page will wait for it"))
+    hosts = Hosts(on)
+    _connect(hosts, on_note)
     # aiohttp logs a traceback for each malformed request, which anyone here can send.
     logging.getLogger("aiohttp.server").addFilter(lambda entry: not _is_bad_request(entry))
     path = None if path is None else os.path.abspath(path)
     listening = _on_socket(path) if path else _on_port(port)
     try:
-        return asyncio.new_event_loop().run_until_complete(_run(listening, path, on_note, on_address))
+        return asyncio.new_event_loop().run_until_complete(_run(hosts, listening, path, on_note, on_address))
     finally:
         if path:
             with suppress(OSError):

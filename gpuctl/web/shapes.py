@@ -1,20 +1,30 @@
 """The daemon's answers as the page wants them: short, and in the words of the terminal."""
 
-import os
-
+from gpuctl.client.job_request import JobRef, start_times
+from gpuctl.client.notes import Note
 from gpuctl.protocol.replies import Job, Listing, Message, Shown
 from gpuctl.protocol.units import printable, shorten
 from gpuctl.views import job as job_view
 from gpuctl.views import listing as plain
-from gpuctl.views.text import command_line, gpu_use, progress, public, ref, state, time_suspended
+from gpuctl.views.text import command_line, gpu_use, id_beside, progress, public, ref, state, step, time_suspended
 
 MAX_TEXT = 300
-_AS_THEY_ARE = "id user kind state reason place estimate idle gpus submitted started ended exit_code signal tasks"
+_AS_THEY_ARE = "id user kind state reason place estimate idle gpus submitted started ended exit_code signal tasks task"
 
 
-def _is_from_file(job: Job) -> bool:
+def is_from_file(job: Job) -> bool:
     """Whether its command is a line of a `submit --file`. The daemon learns such a line only when its task starts."""
     return bool(job["tasks"] or job["sweep"]) and len(job["command"]) == 2 and job["command"][0] == "--file"
+
+
+def is_own(job: Job) -> bool:
+    """Only its owner is told how to reach a job. A uid would not do, since it may differ on another host."""
+    return job["access"] is not None
+
+
+def is_yet_to_be_made(job: Job) -> bool:
+    """A task becomes a job of its own only when it is nearly its turn."""
+    return job["id"] == job["sweep"]
 
 
 def name_of(job: Job) -> str | None:
@@ -23,7 +33,7 @@ def name_of(job: Job) -> str | None:
 
 
 def command_of(job: Job, most: int) -> str:
-    if _is_from_file(job):
+    if is_from_file(job):
         source = "submitted" if job["command"][1] == "-" else f"in {job['command'][1]}"
         text = f"one of the lines {source}, " + ("shown once it starts" if job["sweep"] else "for each task")
     else:
@@ -36,19 +46,46 @@ def _picked(job: Job, keys: str) -> Message:
     return {key: fields[key] for key in keys.split()}
 
 
+def _actions(job: Job) -> list[str]:
+    """What its owner can do with it now, so that the page offers nothing that is sure to be refused."""
+    if not is_own(job) or job["state"] == "ending":
+        return []
+    if job["ended"]:
+        return ["retry"] if job["kind"] == "submit" else []
+    if is_yet_to_be_made(job):
+        return ["cancel"]
+    found = ["move"] if job["place"] and not job["sweep"] else []
+    if job["state"] == "held" or (job["tasks"] and job.get("reason_code") == "held"):
+        found.append("unhold")
+    elif job["state"] == "queued" or (job["tasks"] and job["tasks"]["waiting"]):
+        found.append("hold")
+    elif suspension := job.get("suspension"):
+        found += ["resume"] if step(job) == "suspended" and not suspension["wanted"] else []
+    elif len(job["gpus"]) == 1 and not (job["tasks"] or job["demand"]["share"] or job.get("lingering")):
+        found.append("suspend")
+    return [*found, "cancel"]
+
+
 def row(job: Job) -> Message:
+    retry_of = job.get("retry_of")
     return {
         **_picked(job, _AS_THEY_ARE),
         "place_is_guess": job.get("place_is_guess", False),
         "ref": ref(job),
+        "target": job.get("target"),
         "shown_state": state(job),
+        "lingering": bool(job.get("lingering") and job["state"] == "running"),
         "time_suspended": time_suspended(job),
-        "mine": job["uid"] == os.geteuid(),
+        "mine": is_own(job),
+        "actions": _actions(job),
         "name": name_of(job),
         "command": command_of(job, MAX_TEXT),
+        "params": {name: printable(shorten(value, MAX_TEXT)) for name, value in (job.get("params") or {}).items()},
         "wanted": job["demand"]["gpus"],
         "progress": job["tasks"] and progress(job["tasks"]),
         "use": gpu_use(job),
+        "retry_of": retry_of and str(JobRef(retry_of, job["task"], job.get("target"))),
+        "retried_as": [id_beside(job, id) for id in job.get("retried_as", ())],
     }
 
 
@@ -64,10 +101,28 @@ def overview(listing: Listing) -> Message:
     return {"now": listing["now"], "gpus": gpus, "jobs": rows, "more": listing["more"], "notes": notes}
 
 
-def whole_job(reply: Shown) -> Message:
-    job = reply["job"]
+def whole_job(reply: Shown, line: str | None = None) -> Message:
+    """`line` is the command of a task from a file, where the daemon does not know it yet."""
+    job, shown = reply["job"], row(reply["job"])
     facts = {label: printable(text) for label, text in job_view.facts(job, reply["now"])}
-    if _is_from_file(job):
-        facts["command"] = command_of(job, MAX_TEXT)
-    more = _picked(job, "events stints uuids sweep task log")
-    return {**row(job), **more, "facts": list(facts.items()), "now": reply["now"]}
+    if is_from_file(job):
+        facts["command"] = shown["command"] = line or shown["command"]
+    return {
+        **shown,
+        **_picked(job, "events stints uuids log"),
+        "sweep": job["sweep"] and id_beside(job, job["sweep"]),
+        "reason": facts.get("reason"),
+        "start": "; ".join(start_times(job)),
+        "facts": list(facts.items()),
+        "now": reply["now"],
+    }
+
+
+def queued(refs: list[JobRef], notes: list[Note]) -> Message:
+    """The answer for new jobs: their ids, and the lines to show with them."""
+    lines = []
+    for note in notes:
+        lines.append(printable(note.text))
+        if note.hint:
+            lines.append(printable(f"hint: {note.hint}"))
+    return {"jobs": list(map(str, refs)), "said": list(dict.fromkeys(lines))}

@@ -80,7 +80,7 @@ def test_what_slurm_cannot_honour_is_refused_by_name(gpud, targets, option):
 
 @pytest.mark.parametrize(
     "arguments",
-    ["request", "release", "adopt 1", "web", "metrics", "run --nodes 2 true", "run --slurm-arg=-v true"],
+    ["request", "release", "adopt 1", "metrics", "run --nodes 2 true", "run --slurm-arg=-v true"],
 )
 def test_what_makes_no_sense_on_a_host_says_so(gpud, targets, arguments):
     verb, *rest = arguments.split()

@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.harness import PATIENCE, need
-from tests.web.support import Web, chromium, launch
+from tests.web.support import Web, chromium, launch, tab
 
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -12,11 +12,10 @@ def web(gpud):
     gpud.start(2)
     server = Web(gpud)
     yield server
-    server.process.terminate()
-    assert "Traceback" not in server.process.communicate(timeout=PATIENCE)[1]
+    server.stop()
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def browser():
     need(chromium(), "chromium")
     with sync_playwright() as playwright:
@@ -25,14 +24,5 @@ def browser():
 
 @pytest.fixture
 def page(browser, web):
-    """The first page. Whatever a test does, no script may fail, and nothing be asked of another server."""
-    with browser.new_context() as context:
-        tab, faults = context.new_page(), []
-        tab.set_default_timeout(PATIENCE * 1000)
-        tab.on("pageerror", faults.append)
-        tab.on("dialog", faults.append)
-        tab.on("console", lambda entry: "Content Security" in entry.text and faults.append(entry.text))
-        tab.on("request", lambda request: request.url.startswith(web.base) or faults.append(request.url))
-        tab.goto(web.url)
-        yield tab
-        assert not faults
+    with tab(browser, web) as first_page:
+        yield first_page

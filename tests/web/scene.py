@@ -10,11 +10,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
 from tests.support.harness import Gpud, as_user
+from tests.web.past import HOUR, give_past
 from tests.web.support import Web, launch
 
 USERS = {"alice": 0, "bob": 61001, "carol": 61002, "dave": 61003}
@@ -27,6 +29,15 @@ for epoch in $(seq 99); do
     echo "  loss 0.$((900 / epoch))"
 done
 """
+STUDY = """#!/bin/sh
+case $1-$2 in
+256-[12]) echo "torch.OutOfMemoryError: CUDA out of memory"; exit 1;;
+64-0) echo "KeyError: 'val_loss'"; exit 2;;
+esac
+"""
+# A user, a GPU, and how many hours ago the job began and ended.
+PAST = [("carol", 0, 7.5, 4), ("dave", 1, 6, 1.5), ("bob", 5, 7, 0.5)]
+SIZES = {"wide": (1280, "light"), "dark": (1280, "dark"), "phone": (375, "light"), "phone-dark": (375, "dark")}
 
 
 def machine(path, pids, second):
@@ -43,33 +54,60 @@ def machine(path, pids, second):
 
 
 def stage(gpud, seconds):
+    """Returns the id of the job whose page is worth a picture."""
     folder = gpud.folder
     accounts = (f"{name}:x:{uid}:{uid}::{folder}:/bin/sh\n" for name, uid in USERS.items())
     (folder / "passwd").write_text("".join(accounts))
     subprocess.run(["mount", "--bind", folder / "passwd", "/etc/passwd"], check=True)
     socket.sethostname("gpu1")
-    for name in ("torchrun", "jupyter", "train"):
-        (folder / name).write_text(TRAIN if name == "train" else "#!/bin/sh\nexec sleep 9999\n")
+    sleeper = "#!/bin/sh\nexec sleep 9999\n"
+    for name, script in (("torchrun", sleeper), ("jupyter", sleeper), ("train", TRAIN), ("study", STUDY)):
+        (folder / name).write_text(script)
         (folder / name).chmod(0o755)
     gpud.env["PATH"] += f":{folder}"
     (folder / "machine.toml").write_text("[[gpu]]\ncount = 8\n")
     gpud.tables = f'[idle]\nwarn = "{seconds / 3}s"\n'
+    give_past(gpud, [(user, gpu, begun * HOUR, ended * HOUR) for user, gpu, begun, ended in PAST])
     gpud.start(folder / "machine.toml", socket_mode="0666", cgroups=True)
     bob, carol, dave = (as_user(USERS[name]) for name in ("bob", "carol", "dave"))
 
     gpud.ctl("wait", gpud.submit("--name", "evaluate", "sh", "-c", "echo no such checkpoint; sleep 1; exit 3"))
     gpud.spawn("run", "--gpu-ids", "0,1,2,3", "--time", "6h", "torchrun", "pretrain.py", "--model", "7b", user=bob)
-    first = gpud.await_state(2, "running")["pid"]
+    first = gpud.await_state(len(PAST) + 2, "running")["pid"]
     gpud.spawn("run", "--gpu-ids", "4", "jupyter", "lab", user=carol)
-    idle = gpud.await_state(3, "running")["pid"]
-    own = gpud.await_state(gpud.submit("--gpu-ids", "5", "train", "--lr", "3e-4"), "running")["pid"]
+    idle = gpud.await_state(len(PAST) + 3, "running")["pid"]
+    training = gpud.submit("--gpu-ids", "5", "--time", "4h", "train", "--lr", "3e-4")
+    own = gpud.await_state(training, "running")["pid"]
     pids = [first] * 4 + [idle, own, gpud.popen([*dave, "sleep", "9999"]).pid, None]
     machine(folder / "machine.toml", pids, 0)
     gpud.queue("-n", "4", "torchrun", "finetune.py", user=dave)
-    gpud.submit("-n", "2", "--name", "ablation", "--array", "0-23", "train", "--seed", "{task}")
+    gpud.submit("-n", "2", "--name", "ablation", "--time", "2h", "--array", "0-23", "train", "--seed", "{task}")
     for second in range(seconds):
         machine(folder / "machine.toml", pids, second)
         time.sleep(1)
+    return training
+
+
+def stage_plans(gpud):
+    """Bookings and a study, which the first page is photographed without. Returns the study's id."""
+    gpud.ok("reserve", "--gpu-ids", "0,1", "--from", "+9h", "--time", "5h", "--user", "carol", "--reason", "deadline")
+    gpud.ok("drain", "6", "7", "--from", "+12h", "--time", "3h", "--reason", "new fans")
+    grid = ["--param", "batch=32,64,256", "--param", "seed=0-3"]
+    study = gpud.submit("-n", "0", "--name", "batch size", *grid, "study", "{batch}", "{seed}")
+    gpud.await_state(study, "failed")
+    return study
+
+
+def photograph(browser, web, out, title, place, button=None):
+    """With `button`, it is the dialog which that opens."""
+    for label, (width, scheme) in SIZES.items():
+        with browser.new_page(viewport={"width": width, "height": 700}, color_scheme=scheme) as page:
+            page.on("pageerror", print)
+            page.goto(f"{web.url}#/{place}")
+            if button:
+                page.get_by_role("button", name=button).click()
+            page.wait_for_timeout(1500)
+            page.screenshot(path=out / f"{title}-{label}.png", full_page=not button)
 
 
 def main(out, seconds):
@@ -77,15 +115,16 @@ def main(out, seconds):
         Path(name).chmod(0o755)
         gpud = Gpud(Path(name))
         try:
-            stage(gpud, seconds)
-            web, browser = Web(gpud), launch(playwright)
-            for label, width, scheme in (("wide", 1280, "light"), ("dark", 1280, "dark"), ("phone", 375, "light")):
-                page = browser.new_page(viewport={"width": width, "height": 600}, color_scheme=scheme)
-                page.on("pageerror", print)
-                for title, place in (("now", ""), ("submit", "submit"), ("usage", "usage"), ("job", "job/4")):
-                    page.goto(f"{web.url}#/{place}")
-                    page.wait_for_timeout(2500)
-                    page.screenshot(path=out / f"{title}-{label}.png", full_page=True)
+            training = stage(gpud, seconds)
+            take = partial(photograph, launch(playwright), Web(gpud), out)
+            take("now", "")
+            take("job", f"job/{training}")
+            study = stage_plans(gpud)
+            for title in ("timeline", "submit", "usage"):
+                take(title, title)
+            take("sweep", f"job/{study}")
+            take("retry", f"job/{study}", "Retry these: CUDA")
+            take("booking", "timeline", "Book GPUs")
         finally:
             gpud.close()
 

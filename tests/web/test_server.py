@@ -1,18 +1,36 @@
 """`gpuctl web` without a browser: who gets in, bad requests, and great sizes."""
 
 import os
+import random
 import socket
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
-from gpuctl.web.timeline import Bar, merged
-from tests.support.harness import PATIENCE, as_user, assert_refused, finish, line_from, need_root
+from gpuctl.web.reading.bars import Bar, Sliver, sort_out
+from tests.support.harness import PATIENCE, as_user, assert_refused, finish, line_from, need_root, until
+from tests.web.past import DAY, give_past
 from tests.web.support import Web
 
-READS = ["/", "/static/main.js", "/api/overview", "/api/jobs/1", "/api/jobs/1/log", "/api/places", "/api/report"]
-WRITES = ["/api/jobs", "/api/jobs/1/download", "/api/jobs/1/cancel"]
+READS = [
+    "/",
+    "/static/main.js",
+    "/api/overview",
+    "/api/jobs/1",
+    "/api/jobs/1/log",
+    "/api/places",
+    "/api/report",
+    "/api/timeline",
+]
+WRITES = [
+    "/api/jobs",
+    "/api/jobs/1/download",
+    "/api/jobs/1/cancel",
+    "/api/jobs/1/retry",
+    "/api/preview",
+    "/api/bookings",
+]
 
 
 def status(web, path, body=None, **headers):
@@ -41,7 +59,7 @@ def test_only_the_token_at_this_address_gets_in(gpud, web):
 
 
 def test_the_token_is_in_no_process_and_no_job(gpud, web):
-    job = web.submit("env; sleep 600")["job"]
+    job = web.job_of("env; sleep 600")
     gpud.await_log(job, "GPUD_JOB_ID")
     seen = gpud.ok("logs", job).encode()
     for pid in gpud.processes():
@@ -88,18 +106,32 @@ def test_bad_input_is_explained(gpud, web):
         (web.submit('# one line\necho "unclosed'), "cannot submit line 2: it is not a whole shell command"),
         (web.submit("for a in 1 2; do\necho $a\ndone"), "cannot submit line 1: it is not a whole shell command"),
         (web.submit("sleep 9 &"), "line 1: it ends in &"),
-        (web.submit("true\ntrue", array="0-3"), "cannot run task 3: you gave only 2 commands"),
+        (web.submit("true\ntrue", array="0-3", as_sweep=True), "cannot run task 3: you gave only 2 commands"),
         (web.submit("true", python="/bin/sh"), "cannot use /bin/sh: it is not the `python` of"),
         (web.submit("true", python="/no/such"), "no such folder"),
         (web.submit("true", folder="/no/such"), "cannot enter the folder"),
         (web.submit("true", python="/etc"), "no bin/python"),
         (web.submit("true", gpus="3"), "this machine has 2"),
-        (web.submit("true", name="a\0b"), "cannot submit it"),
+        (web.submit("true", name="a\0b"), "cannot read the request's name"),
         (web.submit("true", file="/etc/passwd"), "cannot use the option"),
         (web.submit("true \ud800"), "cannot read the request"),
         (web.api("jobs", b"[1"), "not a JSON object"),
         (web.api("overview?skip=-1"), "whole number"),
         (web.api("jobs/x/log"), "as a job id"),
+        (web.api("jobs/1,2"), "as a job id"),
+        (web.api("jobs/elsewhere:1"), "this page is for this machine"),
+        (web.api("report?since=never"), "never"),
+        (web.api("report?since=500d"), "cannot show the time since"),
+        (web.api("timeline?before=x"), "whole number"),
+        (web.api("bookings", {"fields": {}}), "when the booking ends"),
+        (web.api("bookings", {"fields": {"from": "2001-01-01 09:00", "until": "+1h"}}), "--from"),
+        (web.api("bookings", {"fields": {"until": "+1h", "gpus": "2", "gpu_ids": "0"}}), "cannot use both"),
+        (web.api("bookings", {"fields": {"until": "+1h", "maintenance": True}}), "cannot plan"),
+        (web.api("bookings/7/cancel", {}), "R7"),
+        (web.submit("true\npyhton train.py"), "command not found"),
+        (web.submit("true\n" * 101), "over 100 jobs"),
+        (web.submit("true", param="lr"), "lr"),
+        (web.submit("true", params="-"), "cannot use the option"),
     ):
         assert words in reply["error"]["message"]
     assert not gpud.listing()["jobs"]
@@ -121,7 +153,7 @@ def test_bad_input_is_explained(gpud, web):
     ],
 )
 def test_a_line_means_what_it_would_in_a_shell(gpud, web, line, shown, output):
-    job = web.submit(line)["job"]
+    job = int(web.job_of(line))
     assert gpud.ok("logs", "-f", job) == output
     assert gpud.job(job)["command"][-len(shown) :] == shown
 
@@ -129,7 +161,7 @@ def test_a_line_means_what_it_would_in_a_shell(gpud, web, line, shown, output):
 def test_a_tilde_in_the_log_file_is_the_home_folder(gpud):
     gpud.start(1)
     gpud.env["HOME"] = str(gpud.folder / "me")
-    gpud.ok("wait", Web(gpud).submit("echo hello", output="~/my.log")["job"])
+    gpud.ok("wait", Web(gpud).job_of("echo hello", output="~/my.log"))
     assert (gpud.folder / "me/my.log").read_text() == "hello\n"
 
 
@@ -187,13 +219,66 @@ def test_a_long_queue_is_listed_by_pages_in_its_order(gpud, web):
     assert "\n102 " in gpud.ok("ls")
 
 
-def test_only_one_users_short_neighbours_are_merged_in_the_timeline():
+def test_short_jobs_keep_their_length_and_never_cover_a_long_one():
     def bar(begun, ended, user="alice"):
-        return Bar(begun, ended, 0, user, "1", "", None)
+        return Bar(begun, ended, 0, user, "1", "")
 
-    bars = [bar(0, 1), bar(1, 2), bar(2, 3, "bob"), bar(3, 4), bar(4, 50), bar(50, 51), bar(90, 91)]
-    spans = [(each.begun, each.ended, each.jobs) for each in merged(bars, least=5)]
-    assert spans == [(0, 4, 3), (2, 3, 1), (4, 50, 1), (50, 51, 1), (90, 91, 1)]
+    bars = [bar(0, 1), bar(1, 2, "bob"), bar(3, 4), bar(4, 50), bar(50, 52), bar(50, 52, "bob"), bar(90, 91)]
+    wide, clusters = sort_out(bars, column=5)
+    assert wide == [bar(4, 50)]
+    assert [cluster.slivers(5) for cluster in clusters] == [
+        [Sliver(0, 2, "alice"), Sliver(2, 3, "bob")],
+        [Sliver(50, 51, "alice"), Sliver(51, 52, "bob")],  # they shared the GPU
+        [Sliver(90, 91, "alice")],
+    ]
+
+
+def test_ended_jobs_are_listed_by_their_ends_whatever_their_ids(gpud):
+    ends = random.Random(0).sample(range(60, DAY), 130)
+    give_past(gpud, [("alice", 0, DAY, ago) for ago in ends])
+    gpud.start(1)
+    web, latest_first = Web(gpud), [ends.index(ago) + 1 for ago in sorted(ends)]
+    pages = [web.api(f"recent?skip={skip}") for skip in range(0, 140, 20)]
+    assert [job["id"] for page in pages for job in page["jobs"]] == latest_first
+    assert [page["more"] for page in pages] == [True] * 6 + [False]
+
+    long = gpud.gated()
+    for _ in range(21):
+        gpud.call(
+            "cancel",
+            job=gpud.call(
+                "submit", key=os.urandom(8).hex(), command=[b"true"], cwd=b"/", batch={"log": b"/dev/null"}, payload=b""
+            )["ok"]["job"],
+        )
+    until(lambda: web.api("recent?skip=0")["jobs"][0]["id"] == long + 21)
+    gpud.open_gate(long, 2)
+    until(lambda: web.api("recent?skip=0")["jobs"][0]["id"] == long)
+
+
+def test_the_retry_of_a_moved_job_goes_last(gpud, web):
+    gpud.hold("-n", "2")
+    jobs = [gpud.submit("true") for _ in range(3)]
+    web.api(f"jobs/{jobs[2]}/first", {})
+    web.api(f"jobs/{jobs[0]}/last", {})
+    gpud.ok("cancel", jobs[2])
+    (retry,) = web.api(f"jobs/{jobs[2]}/retry", {})["jobs"]
+    assert [gpud.job(int(job))["place"] for job in (jobs[1], jobs[0], retry)] == [1, 2, 3]
+
+
+def test_a_batch_that_is_refused_midway_says_what_was_queued(gpud, web):
+    reply = web.submit("sleep 601\nsleep 602\nsleep 603", all_or_nothing=True)
+    assert reply["jobs"] == ["1", "2"]
+    assert "only the first 2 of 3 commands are queued" in reply["said"][0]
+
+
+def test_a_member_is_told_why_they_cannot_book_and_is_offered_no_cancel(gpud):
+    need_root()
+    gpud.start(1, socket_mode="0666")
+    gpud.ok("reserve", "--from", "+5h", "--time", "1h")
+    web = Web(gpud, user=as_user(61234))
+    assert "admin" in str(web.api("bookings", {"fields": {"until": "+1h"}})["error"])
+    (host,) = web.api("timeline")["hosts"]
+    assert (host["is_admin"], host["bookings"][0]["may_cancel"]) == (False, False)
 
 
 def test_the_page_refuses_and_warns_as_the_command_does(gpud, web):
@@ -204,5 +289,5 @@ def test_the_page_refuses_and_warns_as_the_command_does(gpud, web):
     ):
         assert words in web.submit(line)["error"]["message"]
     assert "%a in --output is not replaced" in web.submit("true", array="0-1", output="out-%a")["said"][0]
-    gpud.await_state(job := web.submit("true")["job"], "done")
-    assert web.api(f"jobs/{job}/retry", {})["said"] == []
+    gpud.await_state(job := int(web.job_of("true")), "done")
+    assert web.api(f"jobs/{job}/retry", {"again": True})["said"] == []

@@ -98,14 +98,14 @@ def web(
     """Serve a page on which to watch the GPUs and run your jobs.
 
     It acts as you, so keep the address that it prints to yourself. Reach it from elsewhere with `ssh -L`.
+    With --on, the page shows that host, or all the hosts of a pool.
     """
-    options.refuse_elsewhere("web", on)
     if port is not None and socket is not None:
         raise Refusal("cannot listen on both a port and a socket", "give --port or --socket", "usage")
     from gpuctl.web import server
 
     number = None if port is None else options.port_number(port, "--port")
-    stopped_by = server.serve(number, socket, terminal.show_note, lambda address: terminal.emit(f"{address}\n"))
+    stopped_by = server.serve(on, number, socket, terminal.show_note, lambda address: terminal.emit(f"{address}\n"))
     # No orderly shutdown: a thread may be waiting for a hung disk or daemon.
     signal.signal(stopped_by, signal.SIG_DFL)
     signal.raise_signal(stopped_by)

@@ -3,6 +3,7 @@
 import { h, problem, stored, update } from "./dom.js";
 
 const PATIENCE = 20000;
+export const LONG_PATIENCE = 300000; // for a search of the history, or of many logs
 const ADVICE = {
   away: ["gpud is away.", "Running jobs go on, and this page carries on by itself when it is back."],
   offline: ["gpuctl web cannot be reached.", "Check it and your ssh tunnel. This page carries on when they are back."],
@@ -38,9 +39,12 @@ export const within = (patience = PATIENCE) => ({ signal: AbortSignal.timeout(pa
 export const get = async (path, fields = {}, patience) => parsed(await request(query(path, fields), within(patience)));
 export const isOutage = (error) => error.code in ADVICE;
 
+export const send = async (path, body) => parsed(await request(path, { method: "POST", body: JSON.stringify(body) }));
+
+// For a request that changes something.
 export async function post(path, body = {}) {
   try {
-    return parsed(await request(path, { method: "POST", body: JSON.stringify(body) }));
+    return await send(path, body);
   } catch (error) {
     if (error.code === "offline") error.hint = "It may have been done all the same. Look before you try again.";
     throw error;

@@ -19,8 +19,10 @@ export function duration(seconds) {
 export const day = (date) => date.toLocaleDateString(undefined, { month: "short", day: "numeric" });
 export const isoDay = (date) => `${date.getFullYear()}-${pad(date.getMonth() + 1)}-${pad(date.getDate())}`;
 
+export const clock = (date) => `${pad(date.getHours())}:${pad(date.getMinutes())}`;
+
 export function moment(seconds, exact = false) {
   const date = new Date(1000 * seconds);
-  const clock = `${pad(date.getHours())}:${pad(date.getMinutes())}${exact ? `:${pad(date.getSeconds())}` : ""}`;
-  return isoDay(date) === isoDay(new Date()) ? clock : `${day(date)} ${clock}`;
+  const time = exact ? `${clock(date)}:${pad(date.getSeconds())}` : clock(date);
+  return isoDay(date) === isoDay(new Date()) ? time : `${day(date)} ${time}`;
 }

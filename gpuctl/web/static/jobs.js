@@ -1,109 +1,85 @@
-// Tables of jobs, and their buttons.
+// Tables of jobs, and the pieces that they are made of.
 
-import { post } from "./api.js";
-import { h, problem, update } from "./dom.js";
+import { h } from "./dom.js";
 import { duration, moment, percent } from "./format.js";
 
-const MOVES = { first: ["⤒", "to the front"], up: ["↑", "up"], down: ["↓", "down"], last: ["⤓", "to the end"] };
-let fading;
-
-export function toast(...content) {
-  const box = document.getElementById("toast");
-  update(box, content);
-  clearTimeout(fading);
-  fading = setTimeout(() => update(box), 8000);
-}
+export const MOVES = { first: ["⤒", "to the front"], up: ["↑", "up"], down: ["↓", "down"], last: ["⤓", "to the end"] };
+const BUTTONS = { retry: "Retry", hold: "Hold", unhold: "Let go", suspend: "Suspend", resume: "Resume", cancel: "Cancel" };
 
 export const jobLink = (ref, text = `#${ref}`) => h("a", { href: `#/job/${ref}` }, text);
+export const jobLinks = (refs) => refs.map((ref, at) => [at > 0 && ", ", jobLink(ref, `job ${ref}`)]);
 export const badge = (state, text = state) => h(`span.badge.${state}`, null, text);
 export const idleBadge = (job) => job.idle && badge("idle", `idle ${duration(job.idle)}`);
 export const what = (job) => job.name ?? job.command;
-
-export function stateBadge(job) {
-  const status = job.state === "failed" && (job.exit_code ?? (job.signal && `signal ${job.signal}`));
-  const text = job.shown_state ?? job.state; // such as "resuming 70%"; a task in a sweep's list has only its state
-  return badge(text.split(" ")[0], status ? `failed ${status}` : text);
-}
-
+export const paramsText = (params) => Object.entries(params).map(([name, value]) => `${name}=${value}`).join(" ");
 export const timeRun = (job, now) => Math.max(0, (job.ended ?? now) - job.started - job.time_suspended);
 
+function stateText(job) {
+  if (job.lingering) return "running, containers only";
+  if (job.state !== "failed") return job.shown_state; // such as "resuming 70%"
+  if (job.tasks) return `${job.tasks.failed} of ${job.tasks.total} failed`;
+  if (job.signal) return `failed, signal ${job.signal}`;
+  return job.exit_code ? `failed, exit ${job.exit_code}` : "failed";
+}
+
+export const stateBadge = (job) => badge(job.shown_state.split(" ")[0], stateText(job));
+
+// actions.js listens for these. A button and its opposite share a key, so that the focus stays.
 function button(job, action, text, label = `${text} job ${job.ref}`) {
-  const key = action === "unhold" ? "hold" : action; // one button, so that it keeps the focus
+  const key = { unhold: "hold", resume: "suspend" }[action] ?? action;
   return h("button", { "data-key": key, "data-action": action, "data-job": job.ref, "aria-label": label, title: label }, text);
 }
 
-export function actions(job) {
-  if (!job.mine) return [];
-  if (job.ended) return [job.kind === "submit" && button(job, "retry", "Retry")];
-  const movable = job.place && !job.ref.includes(".");
-  return [
-    movable && Object.entries(MOVES).map(([to, [sign, words]]) => button(job, to, sign, `Move job ${job.ref} ${words}`)),
-    job.state === "queued" && button(job, "hold", "Hold"),
-    job.state === "held" && button(job, "unhold", "Let go"),
-    job.state !== "ending" && button(job, "cancel", "Cancel"),
-  ];
+export function buttons(job) {
+  const moves = Object.entries(MOVES).map(([to, [sign, words]]) => button(job, to, sign, `Move job ${job.ref} ${words}`));
+  return job.actions.map((action) => (action === "move" ? moves : button(job, action, BUTTONS[action])));
 }
 
-function confirmed(question) {
-  const dialog = document.querySelector("dialog");
-  update(document.getElementById("question"), question);
-  dialog.returnValue = "";
-  dialog.showModal();
-  return new Promise((resolve) => dialog.addEventListener("close", () => resolve(dialog.returnValue), { once: true }));
+function placeText(job) {
+  if (!job.place) return null;
+  const guess = job.place_is_guess ? " (a guess)" : "";
+  if (job.tasks && job.started) return `next task at place ${job.place}${guess}`;
+  return job.place === 1 ? `next${guess}` : `place ${job.place}${guess}`;
 }
 
-function afterCancel({ state, was_live, cannot_save }) {
-  if (!was_live) return "had ended already";
-  if (cannot_save?.length) return `is ending. Suspended, and so with no chance to save: ${cannot_save.join(", ")}`;
-  return ["queued", "running", "ending"].includes(state) ? "is ending" : `is ${state}`;
-}
-
-const underWay = new Set(); // a double click must not retry twice
-
-document.addEventListener("click", async (event) => {
-  const { action, job } = event.target.closest("[data-action]")?.dataset ?? {};
-  if (!action || underWay.has(job) || (event.detail > 1 && !(action in MOVES))) return;
-  if (action === "cancel" && !(await confirmed(`Cancel job ${job}?`))) return;
-  underWay.add(job);
-  try {
-    const reply = await post(`jobs/${job}/${action}`);
-    if (action === "retry") toast(`Job ${job} is queued again as `, jobLink(reply.job, `job ${reply.job}`), reply.said.map((line) => h("div", null, line)));
-    if (action === "cancel") toast(`Job ${job} ${afterCancel(reply)}`);
-    if (action in MOVES && reply.place) toast(`${reply.started ? "The next task of job" : "Job"} ${job} has place ${reply.place} in the queue`);
-  } catch (error) {
-    toast(problem(error));
-  } finally {
-    underWay.delete(job);
-  }
-});
-
-function row(job, now) {
-  const waited = job.ended ? null : now - job.submitted;
-  const time = job.started ? timeRun(job, now) : waited;
-  const begun = job.tasks && job.started;
-  const place = job.place && (begun ? `next task at place ${job.place}` : job.place === 1 ? "next" : `place ${job.place}`);
-  const reason = job.state !== "done" && !(job.tasks && job.gpus.length) && job.reason;
-  const details = [
-    job.progress, place && job.place_is_guess ? `${place} (a guess)` : place, reason,
+function details(job) {
+  const hasReason = job.state !== "done" && !(job.tasks && job.gpus.length);
+  const parts = [
+    job.progress,
+    placeText(job),
+    hasReason && job.reason,
     job.estimate && `should start by ${moment(job.estimate + 59)}`,
     job.ended && job.use !== null && `${percent(job.use)} use`,
     job.ended && `ended ${moment(job.ended)}`,
+    job.retry_of && ["retry of ", jobLinks([job.retry_of])],
+    job.retried_as.length > 0 && ["retried as ", jobLinks(job.retried_as)],
   ];
+  return parts.filter(Boolean).map((part, at) => [at > 0 && " · ", part]);
+}
+
+function timeText(job, now) {
+  if (job.started) return duration(timeRun(job, now));
+  return job.ended ? "–" : duration(now - job.submitted);
+}
+
+function row(job, now) {
+  const noGpus = job.ended || job.started ? "–" : `need ${job.wanted}`;
   return h(job.mine ? "tr.mine" : "tr", { "data-key": job.ref },
     h("td", null, jobLink(job.ref, job.ref)),
     h("td", null, job.user),
     h("td", null, stateBadge(job), " ", idleBadge(job)),
-    h("td", { "data-label": job.gpus.length ? "GPU" : null }, job.gpus.join(",") || (job.ended || job.started ? "–" : `need ${job.wanted}`)),
-    h("td", null, time === null ? "–" : duration(time)),
+    h("td", { "data-label": job.gpus.length ? "GPU" : null }, job.gpus.join(",") || noGpus),
+    h("td", null, timeText(job, now)),
     h("td.what", null,
-      h(job.name ? "div.cut" : "div.cut.code", { title: job.command }, what(job)),
-      h("div.dim", null, details.filter(Boolean).join(" · "))),
-    h("td.actions", null, actions(job)));
+      h("div.cut", { title: job.command }, job.name && `${job.name} `, h(job.name ? "span.code.dim" : "span.code", null, job.command)),
+      h("div.dim.details", null, details(job))),
+    h("td.actions", null, buttons(job)));
 }
 
-export function jobTable(label, jobs, now) {
-  const heads = ["Job", "User", "State", "GPUs", "Time", "Command"].map((text) => h("th", { scope: "col" }, text));
-  return h("table.jobs", { "aria-label": label },
-    h("thead", null, h("tr", null, heads, h("th", { scope: "col", "aria-label": "Actions" }))),
+export const headRow = (titles) =>
+  h("thead", null, h("tr", null, titles.map((text) => h("th", { scope: "col" }, text)), h("th", { scope: "col", "aria-label": "Actions" })));
+
+export const jobTable = (label, jobs, now) =>
+  h("table.jobs", { "aria-label": label },
+    headRow(["Job", "User", "State", "GPUs", "Time", "Command"]),
     h("tbody", null, jobs.map((job) => row(job, now))));
-}

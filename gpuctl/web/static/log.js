@@ -17,9 +17,12 @@ export function logView(ref, signal, job) {
   const box = h("div.log", { tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Log" });
   const [screen, status] = [new Screen(box), h("p.dim")];
   // `marks` are the places at which the top may be cut off: a byte of the file, and its line on the screen.
-  let [marks, end, file, following, atEnd, turn] = [[], null, null, true, true, 0];
+  let [marks, following, atEnd, turn] = [[], true, true, 0];
+  let last = null; // where the window ends, and the server's mark of what came before that
   // Following waits for the page that a button asked for. It would overtake that, and add to the page before.
   let turning;
+
+  const isAtBottom = () => box.scrollHeight - box.scrollTop - box.clientHeight < 8;
 
   async function ask(fields) {
     try {
@@ -29,34 +32,40 @@ export function logView(ref, signal, job) {
     } catch (error) {
       if (isOutage(error)) return null;
       save.disabled = true;
-      update(status, error.code === "no-log" ? whyNoLog(job(), file) : `${error.message}; ${error.hint}`);
+      update(status, error.code === "no-log" ? whyNoLog(job(), last) : `${error.message}; ${error.hint}`);
       return null;
     }
   }
 
-  async function load(fields, toTop = false) {
+  // With `adds`, what comes is added to the window, unless the log has been written anew.
+  async function load(fields, { adds = false, scroll = () => box.scrollHeight } = {}) {
     const mine = ++turn;
     const reply = await ask(fields);
     if (!reply || mine !== turn || (fields.following && !following)) return;
-    const [begin, size] = ["Log-Begin", "Log-Size"].map((name) => Number(reply.headers.get(name)));
-    if (!fields.following || begin !== end || file !== reply.headers.get("Log-File")) {
+    const [begin, end, size, goesOn] = ["Begin", "End", "Size", "Goes-On"].map((name) => Number(reply.headers.get(`Log-${name}`)));
+    if (!(adds && goesOn)) {
       screen.clear();
       marks = [];
     }
     if (marks.at(-1)?.line !== screen.row) marks.push({ begin, line: screen.row });
     screen.write(reply.bytes);
-    [end, file] = [Number(reply.headers.get("Log-End")), reply.headers.get("Log-File")];
+    last = { after: end, mark: reply.headers.get("Log-Mark") };
     while (screen.lines.length > MAX_LINES && marks.length > 1) {
       const dropped = marks[1].line;
       screen.dropFirst(dropped);
       marks = marks.slice(1).map((mark) => ({ ...mark, line: mark.line - dropped }));
     }
     atEnd = end >= size;
-    box.scrollTop = toTop ? 0 : box.scrollHeight;
+    box.scrollTop = scroll();
     buttons.Start.disabled = buttons.Earlier.disabled = marks[0].begin === 0;
-    buttons.Later.disabled = atEnd;
+    buttons.Later.disabled = atEnd && isAtBottom();
     const part = marks[0].begin || !atEnd ? `${bytes(marks[0].begin)} to ${bytes(end)} of ` : "";
     update(status, size ? part + bytes(size) : `The log is empty${job().ended ? "" : " so far"}.`);
+  }
+
+  function later() {
+    if (!atEnd) return load(last, { scroll: () => 0 });
+    return load(last, { adds: true, scroll: () => box.scrollTop + box.clientHeight });
   }
 
   function follow(on) {
@@ -65,9 +74,9 @@ export function logView(ref, signal, job) {
   }
 
   const turns = {
-    Start: () => load({ after: 0 }, true),
+    Start: () => load({ after: 0 }, { scroll: () => 0 }),
     Earlier: () => load({ before: marks[0].begin }),
-    Later: () => load({ after: end }, true),
+    Later: later,
     Follow: () => following && load({}),
   };
   const buttons = Object.fromEntries(Object.entries(turns).map(([text, go]) => {
@@ -78,9 +87,9 @@ export function logView(ref, signal, job) {
     return [text, h("button", { onclick, disabled: text !== "Follow" }, text)];
   }));
   box.addEventListener("scroll", () => {
-    const atBottom = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+    const atBottom = isAtBottom();
     if (!atBottom || atEnd) follow(atBottom);
-    if (!atBottom) buttons.Later.disabled = false;
+    buttons.Later.disabled = atEnd && atBottom;
   });
   const secret = h("input", { type: "hidden", name: "token" });
   const save = h("button", { disabled: true }, "Download");
@@ -95,7 +104,7 @@ export function logView(ref, signal, job) {
   follow(true);
   poll(signal, 0.5, null, async () => {
     await turning;
-    if (following) await load(file ? { after: end, following: file } : {});
+    if (following) await load({ ...last, following: true }, { adds: true });
   });
   return [heading("Log", h("div.bar", null, Object.values(buttons), download)), box, status];
 }

@@ -1,13 +1,15 @@
 // The frame round the pages: which one is shown, the theme, and the pulse that tells whether gpud is there.
 
+import { onClick } from "./actions.js";
 import { get, isOutage, poll, refresh, showOutage } from "./api.js";
 import { empty, h, stored, update } from "./dom.js";
 import { jobPage } from "./job.js";
 import { nowPage, summary } from "./now.js";
 import { submitPage } from "./submit.js";
+import { timelinePage } from "./timeline.js";
 import { usagePage } from "./usage.js";
 
-const PAGES = { "": nowPage, submit: submitPage, usage: usagePage, job: jobPage };
+const PAGES = { "": nowPage, timeline: timelinePage, submit: submitPage, usage: usagePage, job: jobPage };
 const [main, theme] = [document.querySelector("main"), document.getElementById("theme")];
 let [leaving, shell] = [null, {}]; // a page puts in `shell` what it wants of each overview, and what it does with it
 
@@ -15,8 +17,16 @@ function lostPage() {
   main.append(h("h1", null, "No such page"), empty(h("a", { href: "#/" }, "See the GPUs and jobs")));
 }
 
+// The page's name, and a job's id.
+function destination() {
+  const job = /^#\/job\/((?:[\w.@+:-]+:)?[\d.]+)$/.exec(location.hash);
+  if (job) return ["job", job[1]];
+  const name = location.hash.replace(/^#\/?/, "");
+  return [Object.hasOwn(PAGES, name) && name !== "job" ? name : "lost"];
+}
+
 function route() {
-  const [, name = "", ref] = /^(?:#\/?(?:(submit|usage|job(?=\/\d))(?:\/([\d.]+))?)?)?$/.exec(location.hash) ?? [, "lost"];
+  const [name, ref] = destination();
   if (leaving) main.focus();
   leaving?.abort();
   [leaving, shell] = [new AbortController(), {}];
@@ -35,6 +45,7 @@ function applyTheme() {
 theme.value = stored.get("theme") ?? "";
 theme.addEventListener("change", applyTheme);
 addEventListener("hashchange", route);
+addEventListener("click", onClick);
 applyTheme();
 route();
 

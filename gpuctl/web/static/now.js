@@ -4,6 +4,7 @@ import { get, poll, refresh } from "./api.js";
 import { chooser, empty, h, heading, update } from "./dom.js";
 import { count, duration, size } from "./format.js";
 import { badge, idleBadge, jobLink, jobTable, timeRun, what } from "./jobs.js";
+import { Pager } from "./pager.js";
 import { plot } from "./plot.js";
 
 const SPANS = { "5 minutes": 300, "30 minutes": 1800, "8 hours": 28800, "A day": 86400, "A week": 604800 };
@@ -27,7 +28,7 @@ function tenants(gpu, now) {
 }
 
 function card(gpu, now, trends, span) {
-  return h("article.card", { "data-key": gpu.uuid, "aria-label": `GPU ${gpu.label}` },
+  return h("article.card", { "data-key": gpu.uuid, "aria-label": `GPU ${gpu.label}${gpu.target ? ` of ${gpu.target}` : ""}` },
     h("div.bar", null, h("h3", null, `GPU ${gpu.label} `, h("span.dim", { title: gpu.name }, gpu.model)), badge(gpu.state)),
     h("div.bar.figures", null,
       h("span.key.use", null, `use ${gpu.utilization ?? "?"}${gpu.utilization === null ? "" : "%"}`),
@@ -36,67 +37,60 @@ function card(gpu, now, trends, span) {
     h("ul", null, tenants(gpu, now)));
 }
 
-export function summary(view) {
-  const gpus = view.gpus.filter((gpu) => !gpu.sliced);
-  const free = gpus.filter((gpu) => gpu.state === "free").length;
-  const idle = gpus.filter((gpu) => gpu.holders.some((job) => job.idle)).length;
-  const parts = [`${free} of ${count(gpus.length, "GPU")} free`, idle && `${idle} held but idle`];
-  return [...parts, `${view.waiting.toLocaleString("en")} waiting`].filter(Boolean).join(" · ");
+function hostSection(view, { target, problem }, trends, span) {
+  const gpus = view.gpus.filter((gpu) => (gpu.target ?? null) === target);
+  return h("section", { "data-key": target ?? "here", "aria-label": target },
+    view.hosts.length > 1 && heading(target, h("span.dim", null, problem ? "unknown" : freeCounts(gpus).join(" · "))),
+    problem ? h("p.problem", null, problem) : h("div.cards", null, gpus.map((gpu) => card(gpu, view.now, trends[target ?? ""], span))));
 }
 
-function pager(label, back, forth) {
-  const buttons = [["Previous", back], ["Next", forth]].map(([text, turn]) => {
-    const onclick = () => {
-      turn();
-      refresh();
-    };
-    return h("button", { onclick, "aria-label": `${text} ${label}` }, text);
-  });
-  const words = h("span.dim");
-  const node = h("div.bar.pager", { hidden: true }, words, buttons);
-  const show = (canBack, canForth, text) => {
-    [buttons[0].disabled, buttons[1].disabled, node.hidden] = [!canBack, !canForth, !canBack && !canForth];
-    update(words, text);
-  };
-  return { node, show };
+// A MIG slice is no GPU, and a GPU that is cut into slices cannot be had whole.
+function freeCounts(gpus) {
+  const [whole, slices] = [gpus.filter((gpu) => gpu.slice === null && !gpu.sliced), gpus.filter((gpu) => gpu.slice !== null)];
+  const free = (some, noun) => `${some.filter((gpu) => gpu.state === "free").length} of ${count(some.length, noun)} free`;
+  return [(whole.length || !slices.length) && free(whole, "GPU"), slices.length && free(slices, "MIG slice")].filter(Boolean);
+}
+
+export function summary(view) {
+  const idle = view.gpus.filter((gpu) => gpu.holders.some((job) => job.idle)).length;
+  const unknown = view.hosts.filter((host) => host.problem).length;
+  const parts = [
+    ...freeCounts(view.gpus), idle && `${idle} held but idle`, `${view.waiting.toLocaleString("en")} waiting`,
+    unknown && `${count(unknown, "host")} unknown`,
+  ];
+  return parts.filter(Boolean).join(" · ");
 }
 
 export function nowPage(main, signal, shell) {
-  let [skip, view, trends, ended] = [0, null, null, []];
-  const befores = [];
-  const restart = () => {
-    [skip, befores.length] = [0, 0];
-    refresh();
-  };
+  let [view, trends] = [null, {}];
+  const [queuePager, endedPager] = [new Pager("waiting jobs"), new Pager("ended jobs")];
+  const restart = () => [queuePager, endedPager].forEach((pager) => pager.turnTo(0));
   const span = chooser("Time shown in the plots", "span", SPANS, 300, refresh);
   const whose = chooser("Whose jobs", "whose", { "Everyone's": "all", Mine: "mine" }, "all", restart);
-  const queuePager = pager("waiting jobs", () => (skip = Math.max(0, skip - view.page)), () => (skip += view.page));
-  const endedPager = pager("ended jobs", () => befores.pop(), () => befores.push(ended.at(-1).id));
-  const [title, notes, cards, live, recent] = ["h1", "div.notes", "div.cards", "div", "div"].map((spec) => h(spec));
+  const [title, notes, cards, live, recent] = ["h1", "div.notes", "div", "div", "div"].map((spec) => h(spec));
   title.append("Loading…");
   main.append(h("div.bar", null, title, span), notes, cards, heading("Running and waiting", whose), live, queuePager.node,
     heading("Ended"), recent, endedPager.node);
 
-  const drawCards = () => view && update(cards, view.gpus.map((gpu) => card(gpu, view.now, trends, Number(span.value))));
-  shell.wanted = () => ({ mine: whose.value === "mine", skip });
+  const drawCards = () => view && update(cards, view.hosts.map((host) => hostSection(view, host, trends, Number(span.value))));
+  shell.wanted = () => ({ mine: whose.value === "mine", skip: queuePager.skip });
   shell.onview = (latest) => {
     view = latest;
-    if (skip && !view.jobs.some((job) => !job.started)) restart();
+    if (queuePager.skip && !view.jobs.some((job) => !job.started)) queuePager.turnTo(0);
     update(title, summary(view));
     update(notes, view.notes.map((note) => h(note.startsWith("warning") ? "p.problem" : "p.dim", null, note)));
     drawCards();
     const invitation = empty(whose.value === "mine" ? "You have no jobs. " : "Nothing runs or waits. ", h("a", { href: "#/submit" }, "Submit a job"));
     update(live, view.jobs.length ? jobTable("Running and waiting", view.jobs, view.now) : invitation);
-    queuePager.show(skip, view.more, `${view.more.toLocaleString("en")} more behind these`);
+    queuePager.show(view.page, view.more > 0, `${view.more.toLocaleString("en")} more behind these`);
   };
   poll(signal, 2, null, async () => {
     trends = await get("trends", { span: span.value });
     drawCards();
   });
   poll(signal, 2, recent, async () => {
-    const page = await get("recent", { mine: whose.value === "mine", before: befores.at(-1) });
-    ended = page.jobs;
-    update(recent, ended.length ? jobTable("Ended", ended) : empty("No job has ended yet."));
-    endedPager.show(befores.length, page.more, "");
+    const ended = await get("recent", { mine: whose.value === "mine", skip: endedPager.skip });
+    update(recent, ended.jobs.length ? jobTable("Ended", ended.jobs) : empty("No job has ended yet."));
+    endedPager.show(ended.page, ended.more);
   });
 }

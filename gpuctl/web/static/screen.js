@@ -1,5 +1,6 @@
 // As much of a terminal as logs need: colours, and the cursor movements with which progress bars redraw.
 
+import { indexed, legible, LOG, TEXT } from "./colours.js";
 import { h } from "./dom.js";
 
 const MAX_COLUMNS = 2000;
@@ -10,12 +11,6 @@ const SWITCHES = {
   22: { bold: false, faint: false }, 23: { italic: false }, 24: { underline: false }, 27: { inverse: false },
   39: { fore: null }, 49: { back: null },
 };
-
-function indexed(number) {
-  if (number < 16) return `var(--ansi-${number})`;
-  if (number >= 232) return `rgb(${Array(3).fill(8 + 10 * (number - 232))})`;
-  return `rgb(${[36, 6, 1].map((unit) => Math.floor((number - 16) / unit) % 6).map((level) => level && 55 + 40 * level)})`;
-}
 
 // A code's arguments follow it after colons, or, for a colour, may pose as further codes.
 function restyled(pen, parameters) {
@@ -29,7 +24,9 @@ function restyled(pen, parameters) {
     else if ([38, 48, 58].includes(code)) {
       const [kind, ...values] = own.length ? own : codes.splice(0, Number(codes[0]) === 5 ? 2 : 4).map(Number);
       const levels = values.length > 3 ? values.slice(1, 4) : values; // a colour space may come first
-      if (code !== 58) pen = { ...pen, [layer]: kind === 5 ? indexed(values[0]) : `rgb(${levels})` }; // 58 is the underline's
+      const colour = kind === 5 ? indexed(values[0]) : levels;
+      const isWhole = colour.length === 3 && colour.every((level) => level >= 0 && level <= 255);
+      if (code !== 58 && isWhole) pen = { ...pen, [layer]: colour }; // 58 is the underline's
     } else if (code % 10 < 8 && [3, 4, 9, 10].includes(Math.floor(code / 10))) {
       pen = { ...pen, [layer]: indexed((code % 10) + (code >= 90 ? 8 : 0)) };
     }
@@ -38,9 +35,10 @@ function restyled(pen, parameters) {
 }
 
 function css(pen) {
-  const [fore, back] = pen.inverse ? [pen.back ?? "var(--log)", pen.fore ?? "var(--ansi-7)"] : [pen.fore, pen.back];
+  const [fore, back] = pen.inverse ? [pen.back ?? LOG, pen.fore ?? TEXT] : [pen.fore, pen.back];
   return [
-    fore && `color:${fore}`, back && `background:${back}`, pen.bold && "font-weight:bold", pen.faint && "opacity:.7",
+    (fore || back) && `color:rgb(${legible(fore ?? TEXT, back ?? LOG)})`, back && `background:rgb(${back})`,
+    pen.bold && "font-weight:bold", pen.faint && !back && "opacity:.7",
     pen.italic && "font-style:italic", pen.underline && "text-decoration:underline",
   ].filter(Boolean).join(";");
 }

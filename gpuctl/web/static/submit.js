@@ -1,74 +1,102 @@
-// The form that submits one command, or a sweep of one for each line. It keeps what was last typed.
+// The form that submits commands. It keeps a draft, and its button says what will be queued.
 
-import { get, post } from "./api.js";
-import { h, problem, stored, update } from "./dom.js";
+import { get, post, send } from "./api.js";
+import { h, stored, update } from "./dom.js";
 import { count } from "./format.js";
-import { toast } from "./jobs.js";
+import { field, fill, flag, inWordsOf, showRefusal, valuesOf } from "./forms.js";
+import { jobLinks } from "./jobs.js";
+import { toast, toastRefusal } from "./toast.js";
 
-// The name of an option of `gpuctl submit`, its label, and an example. One with no example is a flag.
-const COMMON = [
-  ["gpus", "GPUs", "1"], ["type", "GPU type", "any"], ["gpu_mem", "GPU memory", "such as 20G"],
-  ["time", "Time limit", "such as 1h30m"], ["name", "Name", "optional"],
+// These describe one batch, and are emptied once it is queued. The others are kept for the next.
+const OF_ONE_BATCH = {
+  commands: "", param: "", name: "", array: "", after: "", begin: "", output: "", max_failures: "", as_sweep: false, hold: false,
+};
+const PREVIEW_DELAY = 200;
+
+const commonFields = () => [
+  field("gpus", "GPUs", "1"), field("type", "GPU type", "any", { list: "types" }), field("gpu_mem", "GPU memory", "such as 20G"),
+  field("time", "Time limit", "such as 1h30m"), field("name", "Name", "optional"),
 ];
-const RARE = [
-  ["cpus", "CPUs", "such as 8"], ["ram", "RAM", "such as 32G"], ["array", "Tasks", "such as 0-99%4"],
-  ["after", "After jobs", "such as 12,13"], ["retries", "Retries", "0"], ["notify", "Notify on", "start,end,fail"],
-  ["output", "Log file", "optional"], ["share", "Share a GPU"], ["preemptible", "Preemptible"],
+const rareFields = () => [
+  field("cpus", "CPUs", "such as 8"), field("ram", "RAM", "such as 32G"), field("array", "Tasks", "such as 0-99%4"),
+  field("max_failures", "Hold after failures", "such as 5"), field("retries", "Retries", "0"),
+  field("after", "After jobs", "such as 12,13"), field("begin", "Not before", "such as 22:00"),
+  field("notify", "Notify on", "start,end,fail"), field("output", "Log file", "optional"),
+];
+const rareFlags = () => [
+  flag("as_sweep", "As one sweep"), flag("hold", "Hold at first"), flag("share", "Share a GPU"),
+  flag("preemptible", "Preemptible"), flag("suspendable", "Suspendable"),
 ];
 
-const optionFor = (name) => `--${name.replace("_", "-")}`;
-const LABELS = new Map([
-  ...[...COMMON, ...RARE].map(([name, label]) => [optionFor(name), label]),
-  ["--chdir", "Folder"], ["-n", "GPUs"], ["-o", "Log file"],
-]);
-
-// gpuctl's checks name options, where the form has fields. What they quote stays as it is.
-const relabelled = (text) =>
-  text.replace(/`[^`]*`|(?<!\w)'[^']*'|(?<!\S)--?[a-z][a-z-]*/g, (word) => (LABELS.has(word) ? `“${LABELS.get(word)}”` : word));
-
-// The daemon's sentences may hold anyone's words, so they are shown as they are.
-const forForm = (error) => (error.from === "daemon" ? error : { message: relabelled(error.message), hint: relabelled(error.hint) });
-
-function field([name, label, example], more = {}) {
-  const tip = LABELS.has(optionFor(name)) ? { title: optionFor(name) } : null;
-  if (!example) return h("label.flag", tip, h("input", { name, type: "checkbox" }), label);
-  const attributes = { name, placeholder: example, spellcheck: "false", autocapitalize: "off", autocomplete: "off" };
-  return h("label", tip, label, h(more.rows ? "textarea" : "input", { ...attributes, ...more }));
+function request({ commands, folder, python, host, as_sweep, ...options }) {
+  return { commands, folder, python, host, as_sweep, options };
 }
+
+function buttonText({ jobs, tasks }) {
+  if (!tasks) return `Submit ${count(jobs, "job")}`;
+  return `Submit ${jobs === 1 ? "a sweep" : count(jobs, "sweep")} of ${count(tasks, "task")}`;
+}
+
+const saved = (name) => JSON.parse(stored.get(name) ?? "{}");
 
 export function submitPage(main, signal, shell) {
   const lists = { folders: h("datalist", { id: "folders" }), pythons: h("datalist", { id: "pythons" }) };
   const [types, outcome] = [h("datalist", { id: "types" }), h("div", { role: "alert" })];
   const button = h("button.primary", null, "Submit");
-  const rare = h("details", null, h("summary", null, "More options"), h("div.fields", null, RARE.map((each) => field(each))));
+  const again = h("button", { type: "button", hidden: !stored.get("last"), onclick: () => restore(saved("last")) }, "Fill in the last one");
+  const python = field("python", "Python environment", "the one that gpuctl web runs in", { list: "pythons" });
+  const hosts = h("select", { name: "host" });
+  const hostField = h("label", { hidden: true }, "Host", hosts);
+  const rare = h("details", null, h("summary", null, "More options"), h("div.fields", null, rareFields()), h("div.flags", null, rareFlags()));
   const form = h("form.submit", null,
-    field(["commands", "Commands", "python train.py --lr 3e-4"], { rows: 6, required: true, wrap: "off" }),
-    h("p.dim", null, "One shell command on each line. Several lines become one sweep, and each gets the GPUs asked for below."),
-    h("div.fields.wide", null,
-      field(["folder", "Folder", "."], { list: "folders" }),
-      field(["python", "Python environment", "the one that gpuctl web runs in"], { list: "pythons" })),
-    h("div.fields", null, COMMON.map((each) => field(each, each[0] === "type" ? { list: "types" } : {}))),
+    field("commands", "Commands", "python train.py --lr {lr}", { rows: 5, required: true, wrap: "off" }),
+    h("p.dim", null, "One shell command on each line. Each becomes a job, with the GPUs asked for below."),
+    field("param", "Grid", "lr=1e-3,3e-4\nseed=0-4", { rows: 2, wrap: "off" }),
+    h("p.dim", null, "Optional. One parameter on each line. The command runs for each combination, with its values in place of {lr}."),
+    h("div.fields.wide", null, field("folder", "Folder", ".", { list: "folders" }), python, hostField),
+    h("div.fields", null, commonFields()),
+    flag("snapshot", "Snapshot: run the code as it is now, whatever I edit meanwhile"),
     rare, outcome, h("div", null, button, h("span.dim", null, " or Ctrl-Enter")), lists.folders, lists.pythons, types);
-  const inputs = [...form.querySelectorAll("[name]")];
-  const property = (input) => (input.type === "checkbox" ? "checked" : "value");
-  const values = () => Object.fromEntries(inputs.map((input) => [input.name, input[property(input)]]));
+  let [isLocal, previewing] = [null, null];
 
   async function suggest() {
-    const { folder } = values();
+    if (!isLocal) return;
+    const { folder } = valuesOf(form);
     const found = await get("places", { folder }).catch(() => null);
-    if (!found || folder !== values().folder) return;
+    if (!found || folder !== valuesOf(form).folder) return;
     if (!folder) form.elements.folder.placeholder = found.folder;
     for (const [name, list] of Object.entries(lists)) update(list, found[name].map((value) => h("option", { value })));
   }
 
-  function relabel() {
-    const lines = values().commands.replaceAll("\\\n", "").split("\n").filter((line) => /^\s*[^#\s]/.test(line));
-    update(button, lines.length > 1 ? `Submit ${count(lines.length, "task")}` : "Submit");
+  // Until the server has counted them, the button promises no number. A mistake is told when it is pressed.
+  function preview() {
+    update(button, "Submit");
+    clearTimeout(previewing);
+    const mine = (previewing = setTimeout(async () => {
+      const counts = await send("preview", request(valuesOf(form))).catch(() => null);
+      if (counts && mine === previewing) update(button, buttonText(counts));
+    }, PREVIEW_DELAY));
   }
 
+  function restore(values) {
+    fill(form, values);
+    rare.open = [...rare.querySelectorAll("[name]")].some((input) => values[input.name]);
+    preview();
+  }
+
+  async function submit() {
+    const values = valuesOf(form);
+    const { jobs, said } = await post("jobs", request(values));
+    stored.set("last", JSON.stringify(values));
+    if (stored.get("draft") === JSON.stringify(values)) stored.set("draft", JSON.stringify({ ...values, ...OF_ONE_BATCH }));
+    toast(["Submitted ", jobs.length > 5 ? count(jobs.length, "job") : jobLinks(jobs)], said);
+    if (!signal.aborted) location.hash = jobs.length === 1 ? `#/job/${jobs[0]}` : "#/";
+  }
+
+  const saveDraft = () => stored.set("draft", JSON.stringify(valuesOf(form)));
   form.addEventListener("input", (event) => {
-    stored.set("draft", JSON.stringify(values()));
-    relabel();
+    saveDraft();
+    preview();
     if (event.target.name === "folder") suggest();
   });
   form.addEventListener("keydown", (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit());
@@ -76,28 +104,35 @@ export function submitPage(main, signal, shell) {
     event.preventDefault();
     if (form.ariaBusy) return;
     form.ariaBusy = "true";
+    saveDraft();
     update(outcome);
     try {
-      const { commands, folder, python, ...options } = values();
-      const { job, said } = await post("jobs", { commands, folder, python, options });
-      toast(`Job ${job} is submitted`, said.map((line) => h("div", null, line)));
-      if (!signal.aborted) location.hash = `#/job/${job}`;
+      await submit();
     } catch (error) {
-      update(outcome, problem(forForm(error)));
+      if (error instanceof Error) throw error;
+      if (signal.aborted) toastRefusal(inWordsOf(form, error), h("a", { href: "#/submit" }, "Back to the form"));
+      else showRefusal(outcome, inWordsOf(form, error));
     } finally {
       form.ariaBusy = null;
     }
   });
 
-  const draft = JSON.parse(stored.get("draft") ?? "{}");
-  for (const input of inputs) if (input.name in draft) input[property(input)] = draft[input.name];
-  rare.open = RARE.some(([name]) => draft[name]);
+  function showPlaces(targets) {
+    isLocal = targets[0] === null;
+    if (!isLocal) python.remove();
+    hostField.hidden = targets.length < 2;
+    hosts.append(h("option", { value: "" }, "Any"), ...(isLocal ? [] : targets).map((name) => h("option", null, name)));
+    if (targets.includes(draft.host)) hosts.value = draft.host;
+    suggest();
+  }
+
   shell.onview = (view) => {
+    if (isLocal === null) showPlaces(view.hosts.map((host) => host.target));
     const models = new Set(view.gpus.map((gpu) => gpu.name.replace(" (simulated)", "")));
     update(types, [...models].map((value) => h("option", { value })));
   };
-  main.append(h("h1", null, "Submit"), form);
+  const draft = saved("draft");
+  main.append(h("div.bar.narrow", null, h("h1", null, "Submit"), again), form);
+  restore(draft);
   form.elements.commands.focus();
-  relabel();
-  suggest();
 }

@@ -1,0 +1,1 @@
+"""What the page shows: the hosts' answers, put together for it."""

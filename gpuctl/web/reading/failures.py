@@ -1,0 +1,72 @@
+"""Why a job or a sweep's tasks failed, as `gpuctl show` tells it, and the retry that should mend each cause."""
+
+from functools import partial
+
+from gpuctl.client import options
+from gpuctl.client.triage import changes, diagnosis, failures
+from gpuctl.client.triage.diagnosis import Diagnosis, Group
+from gpuctl.protocol.replies import Job, Message
+from gpuctl.protocol.units import printable
+from gpuctl.views.failures import shared_params, summary
+from gpuctl.views.text import id_beside, ref
+from gpuctl.web import shapes
+from gpuctl.web.hosts import Host, unless_too_old
+
+MAX_GROUPS, MAX_ROWS, MAX_KEPT = 10, 10, 50
+_FLAGS = {option.flags[-1] for option in changes.OF_RETRY if option.read is None} | {"--with-dependants"}
+
+
+def _remedy(command: list[str]) -> Message:
+    """A `gpuctl retry ID ...`, as the job and the fields of the page's form."""
+    _, _, id, *rest = command
+    fields: Message = {}
+    words = iter(rest)
+    for word in words:
+        fields[options.Option(word, "").name] = word in _FLAGS or next(words)
+    return {"job": id, "fields": fields}
+
+
+def _group(group: Group) -> Message:
+    return {
+        "title": printable(group.cause.title),
+        "count": len(group.runs),
+        "alike": shared_params(group) if len(group.runs) > 1 else {},
+        "advice": group.advice,
+        "remedy": group.command and _remedy(group.command),
+        "rows": list(map(shapes.row, group.runs[:MAX_ROWS])),
+    }
+
+
+def _view(job: Job, found: Diagnosis) -> Message:
+    return {
+        "summary": summary(job, found),
+        "groups": list(map(_group, found.groups[:MAX_GROUPS])),
+        "other_causes": len(found.groups[MAX_GROUPS:]),
+        "is_mended": found.failures.mended > 0 and not found.failures.left,
+        "under_way": [id_beside(job, id) for id in found.failures.under_way],
+        "shares_one_log": found.shares_one_log,
+    }
+
+
+class Failures:
+    """Logs are read again only when a failure or a retry has come or gone."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, tuple[object, Message]] = {}
+
+    def of(self, host: Host, job: Job) -> Message | None:
+        """None if nothing of it has failed."""
+        has_ended_badly = job["ended"] and job["state"] != "done"
+        if job["kind"] != "submit" or not (has_ended_badly or (job["tasks"] and job["tasks"]["unsuccessful"])):
+            return None
+        counts = unless_too_old(partial(failures.of, host.backend, job, 0))
+        if counts is None:
+            return None
+        basis = job["submitted"], job["ended"], counts
+        known_basis, view = self._kept.get(ref(job), (None, {}))
+        if basis != known_basis:
+            view = _view(job, diagnosis.diagnose(host.backend, job))
+            if len(self._kept) >= MAX_KEPT:
+                self._kept.clear()
+            self._kept[ref(job)] = basis, view
+        return view

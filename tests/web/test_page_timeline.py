@@ -1,0 +1,128 @@
+"""The timeline and bookings, in a real browser."""
+
+import re
+import time
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.web.past import DAY, HOUR, give_past
+from tests.web.support import PHONE, Web, assert_fits, button, row, tab, visit
+
+pytestmark = pytest.mark.browser
+
+
+def lane(page, gpu):
+    return page.get_by_role("group", name=f"GPU {gpu}", exact=True)
+
+
+def part_of_lane(locator):
+    """Where it begins and how wide it is, from 0 to 1."""
+    expect(locator).to_be_visible()
+    box, whole = locator.bounding_box(), locator.locator("..").bounding_box()
+    return (box["x"] - whole["x"]) / whole["width"], box["width"] / whole["width"]
+
+
+def drawn_areas(page, gpu):
+    """For each user's short jobs, the part of the lane that they cover."""
+    areas = []
+    for path in lane(page, gpu).locator("path").all():
+        boxes = re.findall(r"M([\d.]+),\d+H([\d.]+)", path.get_attribute("d"))
+        areas.append(sum(float(right) - float(left) for left, right in boxes) / 100)
+    return areas
+
+
+def bookings(gpud):
+    return gpud.listing()["reservations"]
+
+
+def test_short_jobs_are_to_scale_and_turns_are_not_sharing(gpud, browser):
+    every_half_hour = [("alice", 0, ago + 60, ago) for ago in range(1800, 2 * DAY + 1, 1800)]
+    turns = [("bob" if ago % 1200 else "alice", 1, ago + 600, ago) for ago in range(600, DAY + 1, 600)]
+    sharing = [("alice", 2, 9 * HOUR, HOUR), ("bob", 2, 8 * HOUR, 2 * HOUR)]
+    give_past(gpud, every_half_hour + turns + sharing)
+    gpud.start(3)
+    with tab(browser, Web(gpud), "timeline") as page:
+        page.get_by_label("Time shown").select_option("A week")
+        expect(lane(page, 0).get_by_role("img")).to_have_accessible_name(
+            re.compile("96 short jobs of alice, 1h36m in all")
+        )
+        assert drawn_areas(page, 0) == pytest.approx([96 * 60 / (7 * DAY)], 0.01)
+        assert drawn_areas(page, 1) == pytest.approx([1 / 14, 1 / 14], 0.01)
+        heights = [lane(page, gpu).bounding_box()["height"] for gpu in range(3)]
+        assert heights == [heights[0], heights[0], 2 * heights[0]]
+
+
+def test_past_present_forecast_bookings_and_maintenance_are_in_their_places(gpud, browser):
+    give_past(gpud, [("alice", 0, 6 * HOUR, 3 * HOUR)])
+    gpud.start(2)
+    running = gpud.gated("-n", "2", "--time", "3h")
+    gpud.await_state(running, "running")
+    queued = gpud.submit("--time", "2h", "true")
+    gpud.ok("reserve", "--gpu-ids", "1", "--from", "+6h", "--time", "3h", "--reason", "deadline")
+    gpud.ok("drain", "0", "--from", "+12h", "--time", "2h")
+    with tab(browser, Web(gpud), "timeline") as page:
+        for shown, begins, hours in (
+            (lane(page, 0).get_by_role("link", name="alice #1"), -6, 3),
+            (lane(page, 1).locator(".to-come"), 0, 3),
+            (page.get_by_role("link", name=re.compile(f"#{queued} true needs 1 GPU, and should start by")), 3, 2),
+            (lane(page, 1).get_by_role("img", name="R1"), 6, 3),
+            (lane(page, 0).get_by_role("img", name="R2 maintenance"), 12, 2),
+        ):
+            assert part_of_lane(shown) == pytest.approx(((8 + begins) / 24, hours / 24), abs=0.01)
+        expect(row(page, "R1")).to_contain_text("deadline")
+        button(page, "Later").click()
+        expect(lane(page, 0).get_by_role("link", name="alice #1")).to_have_count(0)
+        assert part_of_lane(lane(page, 1).get_by_role("img", name="R1"))[0] == pytest.approx(2 / 24, abs=0.01)
+
+
+def test_gpus_are_booked_by_dragging_and_given_back(gpud, browser, web):
+    with tab(browser, web, "timeline", timezone_id="Asia/Kathmandu") as page:
+        expect(lane(page, 1)).to_be_visible()
+        upper, lower = lane(page, 0).bounding_box(), lane(page, 1).bounding_box()
+        page.mouse.move(lower["x"] + lower["width"] * 18 / 24, lower["y"] + 5)
+        page.mouse.down()
+        page.mouse.move(upper["x"] + upper["width"] * 12 / 24, upper["y"] + 5, steps=3)
+        expect(page.locator(".selected")).to_have_count(2)
+        page.mouse.up()
+        page.get_by_label("Reason").fill("paper")
+        button(page.get_by_role("dialog"), "Book").click()
+        expect(row(page, "R1")).to_contain_text("paper")
+        (booking,) = bookings(gpud)
+        assert booking["gpus"] == [0, 1]
+        assert booking["begins"] - time.time() == pytest.approx(3.75 * HOUR, abs=0.3 * HOUR)
+        assert booking["ends"] - time.time() == pytest.approx(10.25 * HOUR, abs=0.3 * HOUR)
+        assert booking["begins"] % 1800 == 900  # on the half hour in the browser's zone
+        button(page, "Cancel R1").click()
+        button(page, "Give it back").click()
+        expect(page.get_by_text("Nothing is booked.")).to_be_visible()
+
+
+def test_gpus_are_booked_from_the_keyboard_and_a_clash_is_explained(gpud, page):
+    visit(page, "timeline")
+    dialog = page.get_by_role("dialog")
+    for attempt in ("books GPU 1", "cannot book"):
+        page.get_by_role("group", name="Timeline").focus()
+        for key in ("ArrowRight", "ArrowRight", "ArrowRight", "ArrowDown", "Shift+ArrowRight", "Shift+ArrowRight"):
+            page.keyboard.press(key)
+        expect(page.locator(".chosen")).to_contain_text("GPU 1 from")
+        page.keyboard.press("Enter")
+        expect(dialog.get_by_label("These GPUs")).to_have_value("1")
+        page.keyboard.press("Enter")
+        expect(page.locator("#toast, dialog").get_by_text(attempt)).to_be_visible()
+    (booking,) = bookings(gpud)
+    assert (booking["gpus"], booking["ends"] - booking["begins"]) == ([1], 1.5 * HOUR)
+
+
+def test_an_admin_plans_maintenance_with_a_finger(gpud, browser, web):
+    with tab(browser, web, "timeline", **PHONE) as page:
+        expect(lane(page, 0)).to_be_visible()
+        box, screen = lane(page, 0).bounding_box(), page.context.new_cdp_session(page)
+        for kind, part in (("touchStart", 0.5), ("touchMove", 0.6), ("touchMove", 0.8), ("touchEnd", None)):
+            points = [{"x": box["x"] + part * box["width"], "y": box["y"] + 9}] if part else []
+            screen.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        page.get_by_label("Maintenance").check()
+        button(page.get_by_role("dialog"), "Book").click()
+        expect(row(page, "R1")).to_contain_text("maintenance")
+        assert_fits(page)
+    assert [(booking["kind"], booking["gpus"]) for booking in bookings(gpud)] == [("maintenance", [0])]
