@@ -3,7 +3,7 @@
 import time
 
 from gpud.core.state.durable import Snapshot
-from gpud.core.state.model import Demand, Job, Spec, Stint
+from gpud.core.state.model import Demand, Job, Lease, LeasedGpu, Process, Spec, Stint
 from gpud.store import frames, recovery
 from gpud.store.history import History
 
@@ -16,9 +16,9 @@ def give_past(gpud, stints):
     for id, (user, gpu, begun_ago, ended_ago) in enumerate(stints, start=1):
         begun, ended = now - begun_ago, now - ended_ago
         spec = Spec(str(id), "run", 61001, user, Demand(), client=None, command=(b"train",))
-        jobs.append(
-            Job(id, spec, begun, state="done", started=begun, ended=ended, stints=(Stint(begun, ended, (gpu,)),))
-        )
+        lease = Lease((LeasedGpu(f"GPU-{gpu}", gpu),), holders=(Process(0, 0),), grace=0)
+        stint = Stint(begun, ended, (gpu,))
+        jobs.append(Job(id, spec, begun, state="done", started=begun, ended=ended, lease=lease, stints=(stint,)))
     gpud.state.mkdir(mode=0o700)
     history = History(gpud.state / "history.db")
     history.add(jobs, [])

@@ -138,7 +138,7 @@ def test_hold_keeps_the_focus(gpud, page):
         expect(page.get_by_role("button", name=f"{name} job {job}")).to_be_focused()
 
 
-def test_a_running_sweep_is_moved_and_cancelled(gpud, page):
+def test_a_running_sweep_is_moved_held_and_cancelled(gpud, page):
     sweep, toast = gpud.submit("--array", "0-2", "sleep", "600"), page.locator("#toast")
     expect(row(page, sweep)).to_contain_text("2 running")
     gpud.submit("true")
@@ -146,6 +146,9 @@ def test_a_running_sweep_is_moved_and_cancelled(gpud, page):
     page.get_by_role("button", name=f"Move job {sweep} to the end").click()
     expect(toast).to_have_text(f"The next task of job {sweep} has place 2 in the queue")
     expect(row(page, sweep)).to_contain_text("next task at place 2")
+    button(page, f"Hold job {sweep}").click()
+    button(page, f"Let go job {sweep}").click()
+    expect(button(page, f"Hold job {sweep}")).to_be_visible()
     page.get_by_role("button", name=f"Cancel job {sweep}").click()
     page.get_by_role("button", name="End it").click()
     expect(toast).to_have_text(f"Job {sweep} is ending")

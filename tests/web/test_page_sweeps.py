@@ -59,6 +59,8 @@ def test_failures_come_first_by_cause_and_are_retried_with_changes(gpud, web, pa
     expect(page.get_by_text("3 mended by a retry")).to_be_visible()
     (plotted,) = until(lambda: gpud.job(plot)["retried_as"])
     assert gpud.ok("logs", "-f", plotted) == "plotted\n"
+    visit(page, f"job/{sweep}.57")
+    expect(page.locator(".family")).to_contain_text(f"Retried as job {retry['id']}. A retry has succeeded.")
 
 
 def test_a_million_tasks_are_paged_and_offer_only_what_works(gpud, page):

@@ -55,7 +55,8 @@ def test_short_jobs_are_to_scale_and_turns_are_not_sharing(gpud, browser):
 
 def test_past_present_forecast_bookings_and_maintenance_are_in_their_places(gpud, browser):
     give_past(gpud, [("alice", 0, 6 * HOUR, 3 * HOUR)])
-    gpud.start(2)
+    gpud.start(3)
+    gpud.ok("drain", "2", "--reason", "loud fan")
     running = gpud.gated("-n", "2", "--time", "3h")
     gpud.await_state(running, "running")
     queued = gpud.submit("--time", "2h", "true")
@@ -70,6 +71,7 @@ def test_past_present_forecast_bookings_and_maintenance_are_in_their_places(gpud
             (lane(page, 0).get_by_role("img", name="R2 maintenance"), 12, 2),
         ):
             assert part_of_lane(shown) == pytest.approx(((8 + begins) / 24, hours / 24), abs=0.01)
+        expect(lane(page, 2).get_by_role("img")).to_have_accessible_name(re.compile("drained: .*loud fan"))
         expect(row(page, "R1")).to_contain_text("deadline")
         button(page, "Later").click()
         expect(lane(page, 0).get_by_role("link", name="alice #1")).to_have_count(0)

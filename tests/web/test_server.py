@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from gpuctl.web.reading.bars import Bar, Sliver, sort_out
+from tests.e2e.daemon.test_upgrade import use_code
+from tests.releases import source
 from tests.support.harness import PATIENCE, as_user, assert_refused, finish, line_from, need_root, until
 from tests.web.past import DAY, give_past
 from tests.web.support import Web
@@ -291,3 +293,17 @@ def test_the_page_refuses_and_warns_as_the_command_does(gpud, web):
     assert "%a in --output is not replaced" in web.submit("true", array="0-1", output="out-%a")["said"][0]
     gpud.await_state(job := int(web.job_of("true")), "done")
     assert web.api(f"jobs/{job}/retry", {"again": True})["said"] == []
+
+
+def test_the_first_releases_daemon_is_shown_and_retries(gpud):
+    use_code(gpud, client=source.ROOT, daemon=source.get())
+    gpud.start(1)
+    web = Web(gpud)
+    gpud.await_state(int(sweep := web.job_of("test {task} = 0", array="0-1")), "failed")
+    for path in ("overview", "recent", "trends", "timeline", "report", f"jobs/{sweep}.1"):
+        assert "error" not in web.api(path), path
+    assert [task["state"] for task in web.api(f"jobs/{sweep}")["listed"]["rows"]] == ["done", "failed"]
+    assert web.api(f"jobs/{sweep}/retry")["left"] == 1
+    (retry,) = web.api(f"jobs/{sweep}/retry", {})["jobs"]
+    assert gpud.job(int(retry))["tasks"]["total"] == 1
+    assert "too old" in web.api("bookings", {"fields": {"until": "+1h"}})["error"]["message"]

@@ -1,5 +1,7 @@
 """Moves a waiting job among its owner's others, by changing priorities."""
 
+from contextlib import suppress
+
 from gpuctl.client.backend import Change
 from gpuctl.client.job_request import JobRef
 from gpuctl.protocol.replies import Job, Message
@@ -11,10 +13,17 @@ MOVES = ("first", "up", "down", "last")
 MAX_SHIFTED = 100
 
 
-def lowest_priority(host: Host, user: str) -> int:
+def _lowest_priority(host: Host, user: str) -> int:
     """Of the user's waiting jobs."""
     own = host.backend.stats()["waiting"].get(user)
     return own["lowest"] if own else 0
+
+
+def put_behind_own(host: Host, new: JobRef, user: str) -> None:
+    """A new job would pass those that were moved to the end. This is an update, so that it binds no other user."""
+    with suppress(Refusal):  # it is queued in any case, and may have ended already
+        if (lowest := _lowest_priority(host, user)) < 0:
+            host.backend.update(new, Change(priority=lowest, among_own=True))
 
 
 def move(to: str, host: Host, ref: JobRef) -> Message:
@@ -29,7 +38,7 @@ def move(to: str, host: Host, ref: JobRef) -> Message:
     if to == "first":
         wanted = {job["id"]: max(priorities.values()) + 1}
     elif to == "last":
-        wanted = {job["id"]: lowest_priority(host, job["user"]) - 1}
+        wanted = {job["id"]: _lowest_priority(host, job["user"]) - 1}
     elif job["id"] in order[:MAX_SHIFTED]:
         at = order.index(job["id"])
         wanted = _swapped(order, priorities, at - 1 if to == "up" else at)

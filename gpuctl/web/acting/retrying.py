@@ -16,7 +16,7 @@ from gpuctl.web.acting import ordering
 from gpuctl.web.hosts import Host, unless_too_old
 
 _OFFERED = (
-    *changes.OF_RETRY,
+    *(option for option in changes.OF_RETRY if option.name != "priority"),
     options.Option("--after", "", read=options.job_refs),
     options.Option("--cause", "", read=str),
     options.Option("--with-dependants", ""),
@@ -85,18 +85,16 @@ def retry(form: Message, host: Host, ref: JobRef) -> Message:
     with_dependants, is_again = values.pop("with_dependants", False), values.pop("again", False)
     job = backend.job(ref)
     fields: Message = {}
-    # A job that was moved keeps the priority that moved it. Its retry goes last.
-    last = min(0, ordering.lowest_priority(host, job["user"]))
-    if job["demand"]["priority"] != last:
-        values.setdefault("priority", last)
     if cause and job["tasks"]:
         fields["tasks"] = [run["task"] for run in retrying.runs_with_cause(backend, job, cause)]
-    if not is_again and _failures(host, job):
-        fields["once"] = True  # so the daemon refuses it if another tab has got there first
+    if _failures(host, job):  # an older daemon can do neither of these
+        fields["once"] = not is_again  # so the daemon refuses it if another tab has got there first
+        values["priority"] = 0  # a job that was moved would keep the priority that moved it
     notes: list[Note] = []
     if job["ended"] or "tasks" in fields:  # otherwise the daemon refuses it, and no snapshot is to be made first
         fields |= changes.of_retry(backend, job, values, notes.append)
     queued = [backend.retry(ref, after, notes.append, fields)]
+    ordering.put_behind_own(host, queued[0], job["user"])
     if with_dependants:
         queued += retrying.queue_dependants(backend, job, "snapshot" in values, notes.append)
     return shapes.queued(queued, notes)

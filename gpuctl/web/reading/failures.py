@@ -3,6 +3,7 @@
 from functools import partial
 
 from gpuctl.client import options
+from gpuctl.client.job_request import JobRef
 from gpuctl.client.triage import changes, diagnosis, failures
 from gpuctl.client.triage.diagnosis import Diagnosis, Group
 from gpuctl.protocol.replies import Job, Message
@@ -37,13 +38,27 @@ def _group(group: Group) -> Message:
     }
 
 
-def _view(job: Job, found: Diagnosis) -> Message:
+def _has_task(job: Job, task: int) -> bool:
+    spans = job["tasks"]["spans"] if job["tasks"] else []
+    return job["task"] == task or any(task in range(first, last + 1, step) for first, last, step in spans)
+
+
+def _retries_of_task(host: Host, job: Job, family: list[int]) -> list[str]:
+    """The daemon lists a task's retries under its sweep, with those of the other tasks."""
+    if job["sweep"] is None or job["task"] is None:
+        return []
+    later = [host.backend.job(JobRef(id)) for id in family if id > job["sweep"]]
+    return [ref(retry) for retry in later if _has_task(retry, job["task"])]
+
+
+def _view(host: Host, job: Job, found: Diagnosis) -> Message:
     return {
         "summary": summary(job, found),
         "groups": list(map(_group, found.groups[:MAX_GROUPS])),
         "other_causes": len(found.groups[MAX_GROUPS:]),
         "is_mended": found.failures.mended > 0 and not found.failures.left,
         "under_way": [id_beside(job, id) for id in found.failures.under_way],
+        "retries_of_task": _retries_of_task(host, job, found.failures.family),
         "shares_one_log": found.shares_one_log,
     }
 
@@ -65,7 +80,7 @@ class Failures:
         basis = job["submitted"], job["ended"], counts
         known_basis, view = self._kept.get(ref(job), (None, {}))
         if basis != known_basis:
-            view = _view(job, diagnosis.diagnose(host.backend, job))
+            view = _view(host, job, diagnosis.diagnose(host.backend, job))
             if len(self._kept) >= MAX_KEPT:
                 self._kept.clear()
             self._kept[ref(job)] = basis, view

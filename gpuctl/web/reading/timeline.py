@@ -4,7 +4,7 @@ import threading
 from dataclasses import replace
 
 from gpuctl.client import history
-from gpuctl.protocol.replies import Job, Message, Reservation
+from gpuctl.protocol.replies import Job, Listing, Message, Reservation
 from gpuctl.protocol.units import printable, shorten
 from gpuctl.views import bookings
 from gpuctl.views.text import gpu_use, ref, step
@@ -71,6 +71,16 @@ def _booking(booking: Reservation, host: Host) -> Message:
     }
 
 
+def _troubles(live: Listing) -> list[Message]:
+    """The GPUs that are out of use for a reason which no bar or booking shows."""
+    booked = {gpu for each in live["reservations"] if each["state"] == "active" for gpu in each["gpus"]}
+    return [
+        {"gpu": gpu["index"], "state": gpu["state"], "reason": gpu["reason"]}
+        for gpu in live["gpus"]
+        if gpu["state"] in ("busy", "stuck", "faulty", "drained") and not (gpu["jobs"] or gpu["index"] in booked)
+    ]
+
+
 class Timeline:
     """Ended jobs are fetched once."""
 
@@ -101,6 +111,7 @@ class Timeline:
             "gpus": sorted({gpu["index"] for gpu in live["gpus"]} | {bar.gpu for bar in shown}),
             "bars": list(map(vars, wide)),
             "clusters": [_cluster(cluster, span / COLUMNS) for cluster in clusters],
+            "troubles": _troubles(live),
             "foreseen": list(filter(None, foreseen)),
             "waiting": sum(own["jobs"] for own in host.reader.stats()["waiting"].values()),
             "bookings": [_booking(booking, host) for booking in live["reservations"]],

@@ -38,7 +38,7 @@ function plots(job, gpus, trends) {
 }
 
 function family(job) {
-  const retries = job.retried_as.length ? job.retried_as : (job.failures?.under_way ?? []);
+  const retries = job.retried_as.length ? job.retried_as : (job.failures?.retries_of_task ?? []);
   return [
     job.sweep && ["A task of ", jobLink(job.sweep, `sweep ${job.sweep}`), ". "],
     job.retry_of && ["A retry of ", jobLinks([job.retry_of]), ". "],

@@ -26,7 +26,8 @@ function inRows(items) {
 function block(spec, view, item, begun, ended, title, text) {
   if (!isInView(view, begun, ended)) return null;
   const style = `${colour(item.user)};--row:${item.row};${extent(view, begun, ended)}`;
-  return h(spec, { href: `#/job/${item.job}`, title, "aria-label": title, style, draggable: "false" }, h("span", null, text));
+  const kind = spec.startsWith("a.") ? { href: `#/job/${item.job}`, draggable: "false" } : { role: "img" };
+  return h(spec, { ...kind, title, "aria-label": title, style }, h("span", null, text));
 }
 
 const nameOf = (item) => `${item.user} #${item.job} ${item.what}`;
@@ -40,7 +41,7 @@ function describe(bar) {
 function jobBlocks(view, bar) {
   const ran = block("a.ran", view, bar, bar.begun, bar.ended, describe(bar), nameOf(bar));
   if (!bar.is_running) return ran;
-  if (bar.time_left === null) return [ran, block("div.to-come.open", view, bar, bar.ended, bar.until, `${nameOf(bar)} has no time limit`, "no limit")];
+  if (bar.time_left === null) return [ran, block("div.to-come.open", view, bar, bar.ended, bar.until, `${nameOf(bar)} has no time limit`, nameOf(bar))];
   return [ran, block("div.to-come", view, bar, bar.ended, bar.until, `${nameOf(bar)} may run until ${moment(bar.until)}`, nameOf(bar))];
 }
 
@@ -74,6 +75,14 @@ function band(view, booking) {
   return h(`div.band.${booking.kind}`, { role: "img", title, "aria-label": title, style }, h("span", null, text));
 }
 
+// A GPU that no job has may still not be free, and nobody knows for how long.
+function trouble(view, { state, reason }) {
+  const ended = view.now + OPEN_PART * view.span;
+  const title = reason ? `${state}: ${reason}` : state;
+  return isInView(view, view.now, ended) &&
+    h("div.to-come.open.trouble", { role: "img", title, "aria-label": title, style: extent(view, view.now, ended) }, h("span", null, state));
+}
+
 function gpuLane(view, host, gpu) {
   const untilOf = (bar) => (bar.is_running ? bar.ended + (bar.time_left ?? OPEN_PART * view.span) : bar.ended);
   const bars = host.bars.filter((bar) => bar.gpu === gpu).map((bar) => ({ ...bar, until: untilOf(bar) }));
@@ -85,6 +94,7 @@ function gpuLane(view, host, gpu) {
     h("div.lane", { "data-gpu": gpu, role: "group", "aria-label": name, style: `--rows:${rows}` },
       slivers(view, clusters, rows),
       host.bookings.filter((booking) => booking.gpus.includes(gpu)).map((booking) => band(view, booking)),
+      host.troubles.filter((each) => each.gpu === gpu).map((each) => trouble(view, each)),
       items.map((item) => (item.slivers ? clusterMark(view, item) : jobBlocks(view, item)))),
   ];
 }

@@ -18,7 +18,7 @@ function taskRow(task, names, now) {
     values,
     h("td", null, task.started ? duration(timeRun(task, now)) : "–"),
     h("td.what", null, h(names.length ? "div.cut.code.dim.repeated" : "div.cut.code", { title: task.command }, task.command)),
-    h("td.actions", null, buttons(task)));
+    h("td.actions", null, task.state !== "done" && buttons(task)));
 }
 
 function causeHeading(group) {
