@@ -50,6 +50,7 @@ def measure(gpud, browser):
     page = browser.new_page(bypass_csp=True)
     report("Loading the first page, until the queue is drawn", lambda: visit("", "more behind these"))
     report("Loading the job's page, until the end of its log is drawn", lambda: visit("job/1", "the end"))
+    report("Loading the timeline, until its lanes are drawn", lambda: visit("timeline", "GPU 7"))
     print(f"The server's peak memory: {web.peak_memory() >> 20} MiB")
 
 

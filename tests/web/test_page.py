@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -10,7 +11,7 @@ from playwright.sync_api import expect
 from gpuctl.web.shapes import overview, whole_job
 from tests.client.test_suspended_views import WHY, gpu, machine, suspended
 from tests.support.driver import CUDA_JOB
-from tests.support.harness import as_user, finish, need_root
+from tests.support.harness import as_user, finish, need_root, until
 from tests.web.past import DAY, HOUR, give_past
 from tests.web.support import Web, assert_fits, button, row, submit, tab, visit
 
@@ -217,3 +218,18 @@ def test_usage_is_that_of_the_report_and_keeps_up(gpud, browser):
         expect(page.locator(".report tfoot td:nth-child(7)")).to_have_text("3")
         page.get_by_label("Period").select_option("7 days")
         expect(held).to_have_text(["2.0", "0.00", "2.0"])
+
+
+def test_plots_outlast_a_restart_of_the_daemon(gpud, browser):
+    (file := gpud.folder / "machine.toml").write_text('[[gpu]]\n[[gpu.process]]\npid = 1\nmemory = "30G"\n')
+    gpud.start(file)
+    web = Web(gpud)
+    until(lambda: web.api("trends?span=60")[""]["gpus"])
+    gpud.stop()
+    file.write_text("[[gpu]]\n")
+    slot = time.time() // 2
+    until(lambda: time.time() // 2 > slot, "the next slot")
+    gpud.start()
+    with tab(browser, web) as page:
+        expect(page.get_by_role("article")).to_contain_text("memory 0.0G")
+        expect(page.get_by_role("img", name="peak memory 30.0G")).to_be_visible()

@@ -1,17 +1,16 @@
 """Why a job or a sweep's tasks failed, as `gpuctl show` tells it, and the retry that should mend each cause."""
 
-from functools import partial
-
 from gpuctl.client import options
 from gpuctl.client.job_request import JobRef
 from gpuctl.client.triage import changes, diagnosis, failures
 from gpuctl.client.triage.diagnosis import Diagnosis, Group
 from gpuctl.protocol.replies import Job, Message
 from gpuctl.protocol.units import printable
+from gpuctl.protocol.wire import Refusal
 from gpuctl.views.failures import shared_params, summary
 from gpuctl.views.text import id_beside, ref
 from gpuctl.web import shapes
-from gpuctl.web.hosts import Host, unless_too_old
+from gpuctl.web.hosts import Host
 
 MAX_GROUPS, MAX_ROWS, MAX_KEPT = 10, 10, 50
 _FLAGS = {option.flags[-1] for option in changes.OF_RETRY if option.read is None} | {"--with-dependants"}
@@ -70,13 +69,17 @@ class Failures:
         self._kept: dict[str, tuple[object, Message]] = {}
 
     def of(self, host: Host, job: Job) -> Message | None:
-        """None if nothing of it has failed."""
+        """None if nothing of it has failed, or if its daemon cannot tell why."""
         has_ended_badly = job["ended"] and job["state"] != "done"
         if job["kind"] != "submit" or not (has_ended_badly or (job["tasks"] and job["tasks"]["unsuccessful"])):
             return None
-        counts = unless_too_old(partial(failures.of, host.backend, job, 0))
-        if counts is None:
+        try:
+            return self._current(host, job)
+        except Refusal:  # an old release or a damaged history; the job itself can still be shown
             return None
+
+    def _current(self, host: Host, job: Job) -> Message:
+        counts = failures.of(host.backend, job, most=0)
         basis = job["submitted"], job["ended"], counts
         known_basis, view = self._kept.get(ref(job), (None, {}))
         if basis != known_basis:

@@ -14,6 +14,7 @@ from gpuctl.web.reading.bars import Bar, Cluster, sort_out
 
 MAX_JOBS, MAX_WAITING = 20_000, 12
 MAX_PAST = 31 * 86400
+BACKDATED_SECONDS = 60  # a job's end may be dated a little before it was noticed
 COLUMNS = 300
 
 
@@ -120,7 +121,7 @@ class Timeline:
 
     def _fetch(self, since: float, now: float) -> None:
         first, last = self._fetched or (now, now)
-        first_missing = since if since < first else min(last, now)
+        first_missing = since if since < first else min(last, now) - BACKDATED_SECONDS
         found = history.ended(self._host.backend, None, first_missing, tasks=True, most=MAX_JOBS)
         self._ended |= {job["id"]: _bars(job) for job in found}
         self._fetched = min(first, since), now
