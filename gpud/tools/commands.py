@@ -71,12 +71,15 @@ def serve(
 
 @app.command("try", context_settings={"allow_interspersed_args": False})
 def try_(
-    command: Annotated[list[str] | None, typer.Argument(metavar="[--] [CMD]...", help="Default: your shell.")] = None,
+    command: Annotated[list[str] | None, typer.Argument(metavar="CMD", hidden=True)] = None,
     simulate: Simulate = None,
 ) -> None:
-    """Run a private daemon for as long as CMD lasts.
+    """Run a private daemon for as long as CMD, or your shell, lasts.
 
     It needs no root, and leaves nothing behind.
+
+    \b
+    gpud try --simulate 4
     """
     _leave(trial.run(simulate, command or []))
 

@@ -17,7 +17,11 @@ def help_(
     context: typer.Context,
     words: Annotated[list[str] | None, typer.Argument(metavar="[COMMAND]", autocompletion=_verbs)] = None,
 ) -> None:
-    """Describe a command and its options, or list the commands."""
+    """Describe a command and its options, or list the commands.
+
+    \b
+    gpuctl help submit
+    """
     about: Any = context.find_root()
     for word in words or ():
         command = getattr(about.command, "commands", {}).get(word)
