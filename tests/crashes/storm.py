@@ -150,4 +150,7 @@ class Crowd:
             self.suspensions += 1
             demand = ["--gpu-ids", 0, "--time", "10m", "--max-wait", "5s"]
             self.borrowers.append(self._ctl(BOB, "run", *demand, "--", *self._site.command()))
+            # The stand-in driver would list whatever process gets that pid next.
+            for pid in self.borrowers[-1].stdout.split():
+                self._site.driver.set("0/compute", **{pid: None})
         self._ctl(ALICE, "resume", "--wait", self.trainer.id)

@@ -13,6 +13,7 @@ from gpuctl.client.options import job_id
 from tests.crashes.storm import STATUS, Crowd, Witness
 from tests.support.chance import seeded
 from tests.support.cuda_site import Site
+from tests.support.driver import ILLEGAL_STATE
 from tests.support.effort import SOAK
 from tests.support.harness import process_state, until
 
@@ -104,6 +105,7 @@ def test_no_job_overlaps_another_is_lost_or_runs_twice(gpud, make_driver):
             if killer.kill(role := chance.choice(roles)):
                 kills[role] += 1
     assert not crowd.failures, crowd.failures[0]
+    assert set(site.driver.results("Restore")) <= {0, ILLEGAL_STATE, None}
     crowd.trainer.finish()  # its memory is intact, and it never started again
     site.await_empty()
 
