@@ -96,13 +96,14 @@ def listing(rig):
 
     def measure():
         with Wire(gpud.socket) as wire:
-            submit(wire, 0, (b"sleep", b"9999"), gpus=GPUS)
+            gpud.await_state(submit(wire, 0, (b"sleep", b"9999"), gpus=GPUS), "running")
             for number in range(QUEUED):
                 submit(wire, number, (b"python", b"train.py", b"--seed=%d" % number))
         timed(["sbatch", f"--gres=gpu:{GPUS}", "--wrap", "sleep 9999"], gpud.env)
         timed(["sh", "-c", f"seq {QUEUED} | xargs -P 2 -I N sbatch --gres=gpu:1 --wrap 'train N'"], gpud.env)
         commands = ("squeue", "gpuctl ls", "gpuctl ls --json")
         medians = interleaved({command: partial(timed, command, gpud.env) for command in commands}, 15)
+        assert gpud.call("stats")["ok"]["waiting"]["alice"]["jobs"] == QUEUED
         timed("scancel --user alice", gpud.env)
         return medians
 
