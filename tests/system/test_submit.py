@@ -1,6 +1,7 @@
 """Submitted jobs of real accounts, through restarts and reboots."""
 
 import json
+import re
 
 import pytest
 
@@ -42,6 +43,8 @@ def test_a_job_from_a_virtual_environment_runs_as_if_typed(box):
     logged = box.ok("cat ~/.local/state/gpud/logs/*-2.log", "alice").splitlines()
     # It differs in two ways: its output is not held back, and it is no part of the login.
     logged.remove("PYTHONUNBUFFERED=1")
+    # The box has Docker, so the job's PATH begins with the stand-ins for that.
+    logged = [re.sub(r"/usr/lib/gpud/gpuctl/runner/containers/bin/[\w-]+:", "", line) for line in logged]
     assert logged == [line for line in typed.splitlines() if not line.startswith("XDG_SESSION_")]
 
 
