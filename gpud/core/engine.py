@@ -148,8 +148,9 @@ class Engine:
             case events.Cancel(only_if_waiting=True):
                 return cancellation.cancel_if_waiting(table, event.job, event.verdict, now)
             case events.Cancel():
-                for job in () if event.force or not table.state.suspended else table.state.members(event.job):
-                    self._apply_new(resuming.before_cancel(table, job, now), now)
+                if table.state.suspended and not event.force:
+                    for job in table.state.members(event.job):
+                        self._apply_new(resuming.before_cancel(table, job, now), now)
                 return cancellation.cancel(table, event.job, event.verdict, now, force=event.force)
             case events.CancelMany():
                 return [record for each in event.each for record in self._from_user(each, now)]
@@ -302,7 +303,7 @@ class Engine:
         self._step.effects.append(effects.ExplainWaits())
 
     def _take_turns(self, plan: Plan | None, now: Now) -> None:
-        """Suspended jobs get the GPUs that the plan has left, and running ones make way for the waiters that it has."""
+        """Suspended jobs get the GPUs that the plan has left, and running ones make way for jobs that still wait."""
         table = self.table
         resumed = resuming.after_plan(table, plan, now)
         self._record(resumed, now)

@@ -5,6 +5,7 @@ Without it, a job that finished while the daemon was away would be run again aft
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 from gpud.core.jobs.recovery import Receipt
 from gpud.core.state.model import Job
@@ -17,15 +18,18 @@ class Receipts:
     def __init__(self, state: Folder) -> None:
         self._folder = Folder(state.path / "receipts")
 
+    def _file_of(self, job: Job) -> Path:
+        return self._folder.path / f"{job.id}.{job.attempt}"
+
     def open(self, job: Job) -> int:
         self._folder.create()
-        fd = os.open(self._folder.path / f"{job.id}.{job.attempt}", os.O_WRONLY | os.O_CREAT, 0o600)
+        fd = os.open(self._file_of(job), os.O_WRONLY | os.O_CREAT, 0o600)
         with suppress(OSError):
             os.posix_fallocate(fd, 0, _SIZE)  # the disk may be full by the time that the job ends
         return fd
 
     def read(self, job: Job) -> Receipt | None:
-        file = self._folder.path / f"{job.id}.{job.attempt}"
+        file = self._file_of(job)
         with suppress(OSError, ValueError):
             text = file.read_bytes()
             status = None if text == b"shutdown" else int(text)

@@ -20,6 +20,10 @@ from gpud.store.folder import Folder
 from gpud.store.history import History
 
 
+def _no_journal(folder: Folder) -> Refusal:
+    return Refusal(f"cannot find a journal in {folder.path}", "name the daemon's folder with --state-dir")
+
+
 def json_lines(folder: Folder) -> Iterator[str]:
     """The snapshot if there is one, then each record. It takes no lock, so the daemon may be running."""
 
@@ -30,7 +34,7 @@ def json_lines(folder: Folder) -> Iterator[str]:
     # The journal is read first. If a snapshot is taken meanwhile, that covers all of it.
     data = folder.read(folder.journal)
     if data is None:
-        raise Refusal(f"cannot find a journal in {folder.path}", "name the daemon's folder with --state-dir")
+        raise _no_journal(folder)
     seq, snapshot = recovery.read_snapshot(folder)
     if folder.snapshot.exists():
         yield line({"seq": seq, "record": "snapshot", **codec.dump(snapshot)})
@@ -64,7 +68,7 @@ class _Salvage:
         folder = self.folder
         data = folder.read(folder.journal)
         if data is None and not (folder.snapshot.exists() or folder.history.exists()):
-            raise Refusal(f"cannot find a journal in {folder.path}", "name the daemon's folder with --state-dir")
+            raise _no_journal(folder)
         try:
             base, snapshot = recovery.read_snapshot(folder)
             recovery.state_of(folder, snapshot)
@@ -166,5 +170,6 @@ class _Salvage:
         elif not base:
             folder.snapshot.unlink(missing_ok=True)
         batches = [[], *filter(None, self.kept)]
-        parts = (frames.frame(marker, base + n, list(map(records.dump, b))) for n, b in enumerate(batches))
+        bodies = ([records.dump(record) for record in batch] for batch in batches)
+        parts = (frames.frame(marker, seq, body) for seq, body in enumerate(bodies, start=base))
         folder.replace(folder.journal, frames.header(marker) + b"".join(parts))

@@ -20,8 +20,7 @@ class Assigner:
     def __init__(self, table: Table, now: Now) -> None:
         self._table, self._now = table, now
         self.outlook = Outlook(table, now)
-        split = {uuid for uuid, sample in table.samples.items() if sample.mig}
-        self._gpus = [gpu for uuid, gpu in self.outlook.gpus.items() if uuid not in split]
+        self._gpus = [gpu for uuid, gpu in self.outlook.gpus.items() if not table.is_split(uuid)]
 
     def rivals(self, booking: Booking, others: Collection[Booking]) -> list[Booking]:
         """Those with which it cannot share a GPU. Two maintenance windows can."""

@@ -170,8 +170,9 @@ class Outlook:
         for uuid in sorted(phases.covered(self._table, booking)):
             if text := self._trouble_for(booking, uuid):
                 found.append(Risk(uuid, text))
-            for job in self._suspended.get(uuid, ()) if booking.is_maintenance else ():
-                found.append(Risk(f"job {job.id}", f"{job.label} is suspended, and a reset would lose it", job))
+            if booking.is_maintenance:
+                for job in self._suspended.get(uuid, ()):
+                    found.append(Risk(f"job {job.id}", f"{job.label} is suspended, and a reset would lose it", job))
         if other := self.clashes.get(booking.id):
             found.append(Risk(other.name, f"the clock was set back, and it now shares a GPU with {other.label}"))
         return found

@@ -7,7 +7,6 @@ from operator import attrgetter
 from gpud.core.engine import Engine
 from gpud.core.state.durable import Snapshot, State
 from gpud.core.state.model import Job, Progress
-from gpud.core.state.policy import Policy
 from gpud.core.state.table import Table
 
 MAX_STARTS = 500  # that one forecast reaches, so it needs no more of any lane
@@ -45,7 +44,7 @@ class Copy:
         state = table.state
         self._jobs = [_fields_of(_with_own_progress(job) if job.progress else job) for job in _jobs_that_matter(state)]
         self._snapshot = state.snapshot_without_jobs()
-        self._table = _copy_of(table, State(Snapshot()), table.policy)
+        self._table = _copy_of(table, State(Snapshot()))
 
     def engine(self) -> Engine:
         """A new one each time."""
@@ -53,15 +52,15 @@ class Copy:
         jobs = [_with_own_progress(job) if job.progress else job for job in jobs]
         state = State(replace(self._snapshot, jobs=tuple(jobs)))
         engine = Engine(state, self._table.policy)
-        engine.table = _copy_of(self._table, state, self._table.policy)
+        engine.table = _copy_of(self._table, state)
         return engine
 
 
-def _copy_of(table: Table, state: State, policy: Policy) -> Table:
+def _copy_of(table: Table, state: State) -> Table:
     """With those of its fields that bear on who starts."""
     return Table(
         state,
-        policy,
+        table.policy,
         ignores_idleness=True,  # every job uses its whole limit
         changes=table.changes,
         changes_planned=table.changes_planned,

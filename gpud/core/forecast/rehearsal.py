@@ -93,7 +93,8 @@ class Rehearsal:
         moving = list(filter(lifecycle.is_moving, self._state.suspended.values()))
         for job in moving:
             assert job.suspension
-            self.has_guessed, self._effort = True, self._effort + MOVE_EFFORT
+            self.has_guessed = True
+            self._effort += MOVE_EFFORT
             gpu, is_save = job.suspension.gpu, lifecycle.phase_of(job) == "suspending"
             self._take_off(job, gpu.uuid)
             if not is_save and job.suspension.memory:
@@ -116,9 +117,10 @@ class Rehearsal:
         offered = [self._state.jobs[id] for id in self._table.offers]
         for job in offered:
             lease = offers.lease_for(self._table, job, (_NOBODY,), None, self.now)
-            self._send(
-                events.TakeOffer(job, replace(lease, fenced=self._is_fenced)) if lease else events.OfferFailed(job)
-            )
+            if lease:
+                self._send(events.TakeOffer(job, replace(lease, fenced=self._is_fenced)))
+            else:
+                self._send(events.OfferFailed(job))
             if lifecycle.has_lease(job):
                 self._note_start(job)
                 if self._is_fenced and eligibility.has_consent(self._table.policy, job.spec):

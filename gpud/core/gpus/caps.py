@@ -23,8 +23,7 @@ def share_for(table: Table, job: Job, gpus: list[Gpu]) -> Share | None:
 def _obstacle(table: Table, job: Job) -> str | None:
     if not job.spec.is_contained:
         return "it is a script's lease, which has no cgroup"
-    major = (table.driver or "").partition(".")[0]
-    if not major.isdecimal() or int(major) < OLDEST_DRIVER:
+    if not table.driver_is_at_least(OLDEST_DRIVER):
         return f"that needs NVIDIA's driver {OLDEST_DRIVER} or later, and this machine has {table.driver or 'none'}"
     return None
 

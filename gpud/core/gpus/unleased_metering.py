@@ -20,7 +20,7 @@ def take_in(table: Table, now: Now) -> None:
     """`table.unleased_from` says from when each user who is on a GPU has yet to be charged for it."""
     before, table.unleased_from = table.unleased_from, {}
     for gpu in table.managed():
-        if gpu.uuid in table.samples and table.samples[gpu.uuid].mig:
+        if table.is_split(gpu.uuid):
             continue  # it lists its slices' processes too
         for user, delay in _users_without_lease(table, gpu.uuid).items():
             key = gpu.uuid, user

@@ -12,7 +12,7 @@ def news(table: Table, now: Now) -> list[Record]:
     records: list[Record] = []
     present = set()
     for gpu in table.managed():
-        if gpu.uuid in table.samples and table.samples[gpu.uuid].mig:
+        if table.is_split(gpu.uuid):
             continue  # it lists its slices' processes too
         owner = table.state.owners.get(gpu.uuid)
         for process in computing(table, gpu.uuid):

@@ -19,7 +19,7 @@ def adopt(table: Table, spec: Spec, now: Now) -> list[Record]:
     for gpu in table.managed():
         # The process may be one that would otherwise pass for a bystander.
         own = [process for process in table.processes_on(gpu.uuid) if process.compute and adopted in process.lineage]
-        if not own or table.samples[gpu.uuid].mig:
+        if not own or table.is_split(gpu.uuid):
             continue
         if claimants := table.claimants(gpu.uuid):
             raise Refusal(f"{what}: GPU {gpu.index} is leased to {claimants[0].label}", f"see `{mentions.LS}`")

@@ -73,7 +73,7 @@ def check_gpus(table: Table, demand: Demand) -> None:
 
 def _is_candidate(table: Table, gpu: Gpu, demand: Demand) -> bool:
     """A GPU that MIG has split is not leased whole, and its slices go only to jobs that can use one."""
-    if gpu.uuid in table.samples and table.samples[gpu.uuid].mig:
+    if table.is_split(gpu.uuid):
         return False
     return not gpu.parent or takes_slice(gpu, demand)
 

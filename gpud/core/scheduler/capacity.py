@@ -192,7 +192,8 @@ class Capacity:
         return self._empty
 
     def _each_usable(self, demand: Demand, barred: Collection[str]) -> Iterator[Gpu]:
-        for gpu in self.gpus if demand.share else self._empty_gpus():
+        candidates = self.gpus if demand.share else self._empty_gpus()
+        for gpu in candidates:
             if gpu.uuid not in barred and suits(gpu, demand) and not self.obstacle(gpu, demand):
                 yield gpu
 

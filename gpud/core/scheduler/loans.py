@@ -42,9 +42,8 @@ def leaves_in_time(table: Table, job: Job, cause: SuspendCause) -> bool:
 
 def can_be_suspended_on(table: Table, job: Job, uuid: str) -> bool:
     """As far as can be known before it runs."""
-    if not eligibility.has_consent(table.policy, job.spec) or (
-        job.suspend_failure and not job.suspend_failure.retry_at
-    ):
+    has_failed_for_good = job.suspend_failure and not job.suspend_failure.retry_at
+    if has_failed_for_good or not eligibility.has_consent(table.policy, job.spec):
         return False
     return not (eligibility.of_gpu(table, uuid) or eligibility.of_proof(table, uuid))
 

@@ -54,7 +54,7 @@ def long_ago(table: Table, now: Now) -> float:
     return now.wall - overtake * small / WAITERS_PER_OVERTAKE
 
 
-def has_waited_long(table: Table, fair_share: FairShare, job: Job, long_ago: float) -> bool:
+def has_waited_long(fair_share: FairShare, job: Job, long_ago: float) -> bool:
     """Such a job for several GPUs goes first whenever it fits, unless its owner is well served.
 
     It then follows the last large job, and the machine need not be emptied once more for it.

@@ -134,7 +134,8 @@ class Plan:
         if earlier and any(job is earlier for job in self.line) and self.deserves_room(earlier):
             return earlier
         is_after_a_change = self.starts or table.changes != table.changes_planned
-        for job in oldest + first if is_after_a_change else oldest:
+        candidates = oldest + first if is_after_a_change else oldest
+        for job in candidates:
             if self.now.wall >= overtaking.protected_from(table, job):
                 return job
         for job in oldest:
@@ -178,7 +179,7 @@ class Plan:
         return job is not self.protected and launch_failures.is_demoted(self._table, job, self.now)
 
     def _has_waited_long(self, job: Job) -> bool:
-        return overtaking.has_waited_long(self._table, self._fair_share, job, self._long_ago)
+        return overtaking.has_waited_long(self._fair_share, job, self._long_ago)
 
     def _gpus_for(self, job: Job, barred: frozenset[str]) -> tuple[str, ...] | None:
         """None if it does not fit. It gets its owner's booked GPUs before any others."""

@@ -30,7 +30,9 @@ class Victims:
         leased = table.state.leased.values()
         self.any_is_preemptible = any(job.spec.demand.preemptible for job in leased)
         self.are_possible = self.any_is_preemptible or any(map(lifecycle.is_moving, table.state.suspended.values()))
-        for job in leased if self.are_possible else ():
+        if not self.are_possible:
+            return
+        for job in leased:
             if lifecycle.is_suspended(job):
                 continue  # it keeps its host resources: ending it now would give it no chance to save
             if table.is_leaving(job):

@@ -268,7 +268,8 @@ def _update_work(state: State, job: Job, record: Updated) -> list[str]:
     if record.demand is not None:
         if record.demand.gpus > job.spec.demand.gpus:  # it has not been passed over as a job of this size
             job.overtaken = job.protected = None
-            state.protected = 0 if state.protected == job.id else state.protected
+            if state.protected == job.id:
+                state.protected = 0
         job.spec = replace(job.spec, demand=record.demand)
         changes.append("demand changed")
     if record.limit is not None and job.spec.batch and job.sweep:
@@ -385,7 +386,8 @@ def _vacate(state: State, job: Job, gpus: Sequence[LeasedGpu], at: float) -> Non
     if job.lease and not lifecycle.is_suspended(job):
         job.stints += (Stint(job.open_since, at, tuple(job.indices)),)
     if job.gpus:
-        uid, (*before, last) = str(job.spec.uid), job.stints
+        uid = str(job.spec.uid)
+        *before, last = job.stints
         was_resumed = job.lease and job.lease.resumed
         earlier = sum(stint.gpu_seconds for stint in before if stint.begun >= (job.started or 0)) if was_resumed else 0
         state.past_use[uid] = past_use.with_stint(state.past_use.get(uid, PastUse()), last, earlier)

@@ -104,11 +104,6 @@ class Policy:
                 return f"group {group}"
         return "everyone"
 
-    @property
-    def limits_users_while_others_wait(self) -> bool:
-        every = [self.limits, *self.user_limits.values(), *self.group_limits.values()]
-        return bool(_values("gpus_when_others_wait", every))
-
 
 def _values(name: str, among: list[Limits]) -> list[Any]:
     """Of one limit, wherever it is set."""

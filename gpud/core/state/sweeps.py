@@ -136,7 +136,10 @@ def verdict(job: Job) -> tuple[Outcome, str]:
     tally = ", ".join(f"{ended[state]} {word}" for state, word in _WORDS.items() if ended[state])
     tally = "; ".join(filter(None, (f"of {count(total, 'task')}, {tally}", job.progress.first_reason)))
     if job.outcome:
-        return job.outcome, f"{job.reason}; {tally}" if job.progress.ended else str(job.reason)
+        reason = f"{job.reason}; {tally}" if job.progress.ended else str(job.reason)
+        return job.outcome, reason
     if job.progress.first_failure:
         return "failed", tally
-    return "cancelled" if ended["cancelled"] else "done", tally
+    if ended["cancelled"]:
+        return "cancelled", tally
+    return "done", tally

@@ -110,8 +110,10 @@ class Table:
     @property
     def paused(self) -> str | None:
         """Why nothing is being granted."""
-        if self.unwritable or self.state.out_of_service.let_go:
+        if self.unwritable:
             return self.unwritable
+        if self.state.out_of_service.let_go:
+            return None  # the GPUs go unread because an admin drained them, and each shows as drained
         if self.problem:
             return self.problem
         return "the NVIDIA driver is slow to answer" if self.slow else None
@@ -126,6 +128,15 @@ class Table:
 
     def known(self) -> list[Gpu]:
         return sorted(self.state.gpus.values(), key=lambda gpu: (gpu.index, -1 if gpu.slice is None else gpu.slice))
+
+    def is_split(self, uuid: str) -> bool:
+        """Whether MIG is on, so that only this GPU's slices are leased."""
+        sample = self.samples.get(uuid)
+        return sample is not None and sample.mig
+
+    def driver_is_at_least(self, version: int) -> bool:
+        major = (self.driver or "").partition(".")[0]
+        return major.isdecimal() and int(major) >= version
 
     def claimants(self, uuid: str) -> list[Job]:
         """The jobs that hold this GPU, and those that have been offered it."""

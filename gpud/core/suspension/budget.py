@@ -19,7 +19,9 @@ def _kept_for_borrowers(table: Table, left: int) -> int:
     sizes = []
     for lender in table.state.suspended.values():
         assert lender.suspension
-        for job in table.state.holders(lender.suspension.gpu.uuid) if lifecycle.is_suspended(lender) else ():
+        if not lifecycle.is_suspended(lender):
+            continue
+        for job in table.state.holders(lender.suspension.gpu.uuid):
             if job.spec.demand.time is None and not job.suspension:
                 sizes.append(eligibility.memory_of(table, job) or lender.suspension.memory)
     return max((size for size in sizes if size <= left), default=0)

@@ -39,8 +39,7 @@ def of_site(table: Table) -> Obstacle | None:
         return Obstacle(table.problem, f"try again when `{mentions.LS}` shows no warning")
     if table.driver is None:
         return Obstacle(f"it needs NVIDIA's driver {OLDEST_DRIVER} or later, and these GPUs report none")
-    major = table.driver.partition(".")[0]
-    if not major.isdecimal() or int(major) < OLDEST_DRIVER:
+    if not table.driver_is_at_least(OLDEST_DRIVER):
         why = f"it needs NVIDIA's driver {OLDEST_DRIVER} or later, and this machine has {table.driver}"
         return Obstacle(why, "ask an admin to upgrade the driver")
     return None

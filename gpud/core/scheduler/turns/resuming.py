@@ -36,8 +36,9 @@ def loans_now(table: Table, now: Now) -> Loans:
 def in_order(loans: Loans, jobs: list[Job], now: Now) -> list[Job]:
     def rank(job: Job) -> tuple[float, bool, bool, float]:
         due = loans.overdue_at(job)
+        overdue_since = due if due <= now.uptime else math.inf
         has_not_asked = suspension_of(job).wanted is None
-        return due if due <= now.uptime else math.inf, has_not_asked, job.spec.demand.preemptible, time_run(job, now)
+        return overdue_since, has_not_asked, job.spec.demand.preemptible, time_run(job, now)
 
     return sorted(jobs, key=rank)
 
@@ -58,9 +59,9 @@ def before_plan(table: Table, now: Now) -> list[Record]:
     loans, budget = loans_now(table, now), Budget(table)
     records: list[Record] = []
     for uuid in loans.lenders:
-        resumed = _undo_if_still_there(table, loans, uuid, now) or _resume_first(
-            table, loans, uuid, loans.kept_for(uuid), now
-        )
+        resumed = _undo_if_still_there(table, loans, uuid, now)
+        if not resumed:
+            resumed = _resume_first(table, loans, uuid, loans.kept_for(uuid), now)
         records += resumed
         if not resumed and (first := _first_to_ask(table, loans, uuid, now)):
             for borrower in table.state.holders(uuid):
@@ -138,9 +139,9 @@ def _make_way(table: Table, loans: Loans, borrower: Job, lender: Job, budget: Bu
     preemptible, memory = borrower.spec.demand.preemptible, eligibility.memory_of(table, borrower)
     reason = f"it is preemptible, and made way for {lender.label}"
     if budget.why_not(borrower, now, is_borrower=True):
-        return (
-            endings.cut_short(table, borrower, Verdict("cancelled", "preemption", reason), now) if preemptible else []
-        )
+        if not preemptible:
+            return []
+        return endings.cut_short(table, borrower, Verdict("cancelled", "preemption", reason), now)
     cause: SuspendCause = "preemption"
     if not preemptible:
         # One that has yet to use CUDA must be frozen, or it would find no GPU.
