@@ -1,6 +1,7 @@
 """Runs calls that may block for ever away from the loop."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,10 +10,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-
 MAX_IDLE = 4
 
 _idle: list[SimpleQueue[Callable[[], None]]] = []
+os.register_at_fork(after_in_child=_idle.clear)  # a child has none of its parent's threads
 
 
 def _serve(inbox: SimpleQueue[Callable[[], None]]) -> None:
@@ -37,6 +38,7 @@ def in_thread(call: Callable[[], T]) -> asyncio.Future[T]:
     if _idle:
         inbox = _idle.pop()
     else:
-        threading.Thread(target=_serve, args=[inbox := SimpleQueue()], daemon=True).start()
+        inbox = SimpleQueue()
+        threading.Thread(target=_serve, args=[inbox], daemon=True).start()
     inbox.put(work)
     return asyncio.wrap_future(result)
