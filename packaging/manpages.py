@@ -40,7 +40,9 @@ def commands(program, app):
     for name, command in verbs(group):
         options = [parameter for parameter in command.params if parameter.opts[0].startswith("-")]
         words = [parameter.metavar for parameter in command.params if parameter not in options]
-        yield ".SS " + escape(" ".join([program, name, *["[OPTION]..."] * bool(options), *words]))
+        if options:
+            words.insert(0, "[OPTION]...")
+        yield ".SS " + escape(" ".join([program, name, *words]))
         yield from paragraphs(command.help)
         for option in options:
             yield f".TP\n\\fB{escape(', '.join(option.opts))}\\fR {escape(option.metavar or '')}".rstrip()
@@ -63,11 +65,10 @@ def settings():
     for block in Path(__file__).with_name("gpud.toml").read_text().strip().split("\n\n"):
         yield ".PP"
         for line in block.splitlines():
-            yield (
-                escape(line[2:].strip()) + "\n.br"
-                if line.startswith("# ")
-                else f"\\fB{escape(line.removeprefix('#'))}\\fR\n.br"
-            )
+            if line.startswith("# "):
+                yield escape(line[2:].strip()) + "\n.br"
+            else:
+                yield f"\\fB{escape(line.removeprefix('#'))}\\fR\n.br"
 
 
 if __name__ == "__main__":

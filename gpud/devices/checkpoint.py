@@ -22,8 +22,7 @@ _PR_SET_DUMPABLE = 4
 
 def _call(cuda: ctypes.CDLL, target: Process, name: str, milliseconds: int = 0) -> dict[str, Any]:
     """`milliseconds` is Lock's time-out."""
-    entry = procfs.stat(target.pid)
-    if entry is None or entry.process != target:
+    if procfs.stat_of(target) is None:
         return {"problem": "its CUDA process has ended"}  # the driver takes only a pid, which may be another's by now
     if (procfs.status_words(target.pid, b"State") or [b""])[0] in (b"T", b"t"):
         return {"problem": f"its CUDA process (pid {target.pid}) is stopped, as by Ctrl-Z or a debugger"}

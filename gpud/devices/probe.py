@@ -35,15 +35,15 @@ def _whole_name(name: str, executable: str | None) -> str:
 
 
 def _identify(process: GpuProcess) -> GpuProcess:
-    entry, uids = procfs.stat(process.pid), procfs.status(process.pid, b"Uid")
-    if entry is None or uids is None:
+    entry, uid = procfs.stat(process.pid), procfs.real_uid(process.pid)
+    if entry is None or uid is None:
         return process
     executable = None if process.name else _executable(process.pid)  # a simulated process may be given any name
     return replace(
         process,
         name=process.name or _whole_name(entry.name, executable),
         executable=executable,
-        uid=uids[0],
+        uid=uid,
         lineage=procfs.lineage(process.pid),
         cgroup=procfs.cgroup(process.pid),
         container=procfs.container(process.pid),

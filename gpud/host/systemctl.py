@@ -1,5 +1,6 @@
 """Runs systemctl and systemd's other tools. It blocks: call it off the loop."""
 
+import os
 import subprocess
 
 from gpuctl.protocol.units import format_time
@@ -7,6 +8,10 @@ from gpuctl.protocol.units import format_time
 
 class SystemctlError(Exception):
     """systemd did not do what it was asked. The text says why."""
+
+
+def has_systemd() -> bool:
+    return os.path.isdir("/run/systemd/system")
 
 
 def run_tool(*command: str, timeout: float = 30.0, check: bool = True) -> str:

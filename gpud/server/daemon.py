@@ -60,7 +60,7 @@ MAX_PER_USER = 4096
 
 
 def _descriptors_per_user() -> int:
-    """How many connections and jobs one user may have, so that others still get descriptors."""
+    """Raise the limit on descriptors. Returns how many connections and jobs one user may have, so others get some."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return min(MAX_PER_USER, hard // 12)
@@ -224,7 +224,8 @@ class Daemon:
             sock.close()
             return
         uid, most = caller.uid, self.table.max_watched
-        connection = Connection(sock, caller, quota := self._quotas[uid], partial(leasing.expect_ask, self._parts))
+        quota = self._quotas[uid]
+        connection = Connection(sock, caller, quota, partial(leasing.expect_ask, self._parts))
         quota.connections += 1
         try:
             if os.geteuid() != 0 and uid not in (0, os.geteuid()):

@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from gpuctl.protocol import replies
 from gpuctl.protocol.units import count, printable
@@ -20,6 +20,8 @@ from gpud.host.isolation import containment
 from gpud.host.isolation.containment import Containment
 from gpud.settings import Settings
 from gpud.tools import check_containers, daemon_client, settings_review
+
+_Level = Literal["ok", "note", "FAULT"]
 
 _DRIVER_HINT = "see whether nvidia-smi works; after a driver upgrade, reload the driver or reboot"
 _FENCE_HINT = 'it needs root, cgroup v2 and CONFIG_CGROUP_BPF; set enforce = "watch" to do without'
@@ -47,7 +49,7 @@ _CAUSE_HINTS = {
 
 @dataclass(frozen=True)
 class Finding:
-    level: Literal["ok", "note", "FAULT"]
+    level: _Level
     topic: str
     text: str
     hint: str = ""
@@ -82,9 +84,8 @@ def findings(config: Path | None, path: Path, only_settings: bool) -> Iterator[F
         if refusal.code == "denied":
             return  # what this user could try out says nothing of the daemon
     yield from _as_the_daemon_sees_it(listing, settings) if listing else _as_seen_from_here(settings)
-    if (listing["enforce"] if listing else settings.enforce) == "lock" and (
-        docker := check_containers.under_the_lock()
-    ):
+    enforce = listing["enforce"] if listing else settings.enforce
+    if enforce == "lock" and (docker := check_containers.under_the_lock()):
         yield Finding("ok" if docker.is_closed else "note", "docker", docker.text, docker.hint)
 
 
@@ -124,13 +125,12 @@ def _as_the_daemon_sees_it(listing: replies.Listing, settings: Settings) -> Iter
     for gpu in gpus:
         if gpu["state"] in _GPU_HINTS and not warnings:
             hint = _CAUSE_HINTS.get(causes["gpus"].get(gpu["uuid"] or "", "")) or _GPU_HINTS[gpu["state"]]
-            level: Any = "FAULT" if gpu["state"] == "faulty" else "note"
+            level: _Level = "FAULT" if gpu["state"] == "faulty" else "note"
             yield Finding(level, f"GPU {gpu['index']}", f"{gpu['state']}: {gpu['reason']}", hint.format(gpu["index"]))
-    yield from (
-        Finding("FAULT", "fence", text, _FENCE_HINT if settings.cgroups else "set cgroups = true")
-        for text in listing["lapses"]
-    )
-    yield from (Finding("note", "fence", text) for text in listing["notes"])
+    for text in listing["lapses"]:
+        yield Finding("FAULT", "fence", text, _FENCE_HINT if settings.cgroups else "set cgroups = true")
+    for text in listing["notes"]:
+        yield Finding("note", "fence", text)
     if not listing["lapses"] and not listing["notes"]:
         yield Finding("ok", "fence", f"each job has a cgroup and a device filter (enforce is {listing['enforce']})")
     if "suspend" in listing:  # releases before 0.3.0 do not send it

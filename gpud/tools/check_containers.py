@@ -27,7 +27,7 @@ class Verdict:
 def under_the_lock() -> Verdict | None:
     """None on a machine without Docker."""
     entries = procfs.everything()
-    engines = [entry for entry in entries if entry.name == "dockerd" and _is_roots(entry)]
+    engines = [entry for entry in entries if entry.name == "dockerd" and procfs.real_uid(entry.process.pid) == 0]
     if not (engines or shutil.which("dockerd")):
         return None
     words = (procfs.read(engines[0].process.pid, "cmdline") or b"") if engines else b""
@@ -46,10 +46,6 @@ def under_the_lock() -> Verdict | None:
         text = f"{count(len(outside), 'container')} outside any job can still reach every GPU: {', '.join(outside[:8])}"
         return Verdict(False, text, "restart them, or make them again without a --cgroup-parent of their own")
     return Verdict(True, f"containers outside any job start in {_LOCKED}, where they can open no GPU")
-
-
-def _is_roots(entry: procfs.Stat) -> bool:
-    return (procfs.status(entry.process.pid, b"Uid") or [])[:1] == [0]
 
 
 def _option(arguments: list[str], name: str) -> str | None:

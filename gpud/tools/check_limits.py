@@ -1,6 +1,5 @@
 """The part of `gpud check` that compares the admin's limits on logins with what holds for jobs."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from gpuctl.protocol.wire import Refusal
 from gpud import settings as settings_file
 from gpud.host.isolation import userlimits
 from gpud.host.isolation.containment import SLICE
-from gpud.host.systemctl import SystemctlError, systemctl
+from gpud.host.systemctl import SystemctlError, has_systemd, systemctl
 from gpud.tools.check import Finding
 
 _NOT_COPIED = ("IOReadBandwidthMax", "IOWriteBandwidthMax", "IOReadIOPSMax", "IOWriteIOPSMax", "AllowedMemoryNodes")
@@ -18,7 +17,7 @@ _REMEDY = f"limit all jobs together with `systemctl set-property {SLICE} NAME=VA
 
 
 def findings(config: Path) -> Iterator[Finding]:
-    if not os.path.isdir("/run/systemd/system"):
+    if not has_systemd():
         return
     try:
         has_cgroups = settings_file.load(config).cgroups

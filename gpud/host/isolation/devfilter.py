@@ -69,6 +69,7 @@ def _program(rules: list[_Step]) -> bytes:
         (_SET, 0, 1, 0),
         (_EXIT, 0, 0, 0),
     ]
+    # "root" is the first of the two rules with which `none_but_for_root` ends.
     labels = {"allow": len(steps) - 2, "root": len(steps) - 6}
     program = b""
     for at, (code, registers, constant, to) in enumerate(steps):

@@ -75,7 +75,7 @@ def closing_would_harm(uid: int) -> bool:
     known = (logins_of(uid), Cgroup(f"/{SLICE}"), Cgroup(f"/system.slice/{unit(uid)}"))
     for entry in procfs.everything():
         pid = entry.process.pid
-        if not entry.dead and (procfs.status(pid, b"Uid") or [])[:1] == [uid]:
+        if not entry.dead and procfs.real_uid(pid) == uid:
             where = procfs.cgroup(pid)
             if not any(group.contains(where) for group in known):
                 return True

@@ -48,7 +48,7 @@ class Cgroup:
     def add(self, process: Process) -> None:
         """Move a process in. It can take tens of milliseconds: call it off the loop."""
         # The kernel takes only a pid here, so it is checked as late as can be.
-        if (entry := procfs.stat(process.pid)) is None or entry.process != process:
+        if procfs.stat_of(process) is None:
             raise ProcessLookupError(process.pid)
         (self.path / "cgroup.procs").write_text(str(process.pid))
 

@@ -27,7 +27,7 @@ def open_process(process: Process) -> int | None:
     """A pidfd for exactly this process, or None if it is gone."""
     fd = _open(process.pid)
     # Checked after opening: if the pid still has this start time now, it had it at the open.
-    if fd is not None and ((entry := procfs.stat(process.pid)) is None or entry.process != process):
+    if fd is not None and procfs.stat_of(process) is None:
         os.close(fd)
         return None
     return fd
@@ -45,8 +45,8 @@ def send(process: Process, *signals: int) -> None:
 
 
 def alive(process: Process) -> bool:
-    entry = procfs.stat(process.pid)
-    return entry is not None and entry.process == process and not entry.dead
+    entry = procfs.stat_of(process)
+    return entry is not None and not entry.dead
 
 
 def owned(pid: int, uid: int) -> procfs.Stat:

@@ -49,6 +49,12 @@ def stat(pid: int) -> Stat | None:
     return Stat(Process(pid, int(fields[19])), name, int(fields[1]), dead)
 
 
+def stat_of(process: Process) -> Stat | None:
+    """None also if its pid has gone to another process."""
+    entry = stat(process.pid)
+    return entry if entry and entry.process == process else None
+
+
 def status_words(pid: int | str, key: bytes) -> list[bytes] | None:
     """One line of /proc/PID/status."""
     _, found, rest = (read(pid, "status") or b"").partition(b"\n" + key + b":")
@@ -58,6 +64,17 @@ def status_words(pid: int | str, key: bytes) -> list[bytes] | None:
 def status(pid: int | str, key: bytes) -> list[int] | None:
     words = status_words(pid, key)
     return None if words is None else [int(word) for word in words if word != b"kB"]
+
+
+def real_uid(pid: int) -> int | None:
+    uids = status(pid, b"Uid")
+    return uids[0] if uids else None
+
+
+def memory(pid: int, key: bytes) -> int:
+    """One of its figures, such as VmRSS, in bytes."""
+    kilobytes = status(pid, key)
+    return kilobytes[0] << 10 if kilobytes else 0
 
 
 def signals(pid: int, key: bytes) -> frozenset[int]:
@@ -94,7 +111,7 @@ def lineage(pid: int) -> tuple[Process, ...]:
 def children(process: Process) -> list[int]:
     """Those of its first thread, dead or alive."""
     pids = [int(word) for word in (read(process.pid, f"task/{process.pid}/children") or b"").split()]
-    return pids if (entry := stat(process.pid)) and entry.process == process else []
+    return pids if stat_of(process) else []
 
 
 def everything() -> list[Stat]:

@@ -45,7 +45,7 @@ class Member:
 def inspect(process: Process, in_docker: bool = False) -> Member | None:
     """None if it has gone. It reads /proc: call it off the loop."""
     pid = process.pid
-    if (entry := procfs.stat(pid)) is None or entry.process != process:
+    if (entry := procfs.stat_of(process)) is None:
         return None
     # A script with a #! line takes the script's name, so the program behind it is asked too.
     is_shell = entry.name in _SHELLS or os.path.basename(procfs.link(pid, "exe") or "") in _SHELLS

@@ -60,7 +60,7 @@ class Tree:
         def look() -> int:
             self._seen = _below({self._keeper, *self._job.guests, *self._seen}) - {self._keeper}
             everyone = self._seen | self._in_docker()
-            return sum((procfs.status(process.pid, b"VmRSS") or [0])[0] for process in everyone) << 10
+            return sum(procfs.memory(process.pid, b"VmRSS") for process in everyone)
 
         return await in_thread(look)
 
@@ -219,6 +219,6 @@ def _is_later(process: Process, keeper: Process) -> bool:
 
 
 def _is_marked(process: Process, job: Job) -> bool:
-    if (procfs.status(process.pid, b"Uid") or [])[:1] != [job.spec.uid]:
+    if procfs.real_uid(process.pid) != job.spec.uid:
         return False
     return f"GPUD_JOB_KEY={job.spec.key}".encode() in (procfs.read(process.pid, "environ") or b"").split(b"\0")

@@ -18,7 +18,7 @@ BACKLOG = 4096
 
 
 class Listener:
-    """`claim` takes the path for this daemon. `open` then puts a listening socket there."""
+    """Making one takes the path for this daemon. `open` then puts a listening socket there."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -140,10 +140,10 @@ def _warnings(call: Call, job: Job) -> list[str]:
         found.append(
             f"no mail can be sent: {why}; use --webhook, or ask an admin to install a mail program or set `smtp`"
         )
-    if job.spec.demand.suspendable and (
-        problem := suspension_views.problem(call.parts.table, call.parts.enforcer.no_fence)
-    ):
-        found.append(f"gpud suspends nothing by itself here: {problem}")
+    if job.spec.demand.suspendable:
+        problem = suspension_views.problem(call.parts.table, call.parts.enforcer.no_fence)
+        if problem:
+            found.append(f"gpud suspends nothing by itself here: {problem}")
     return found
 
 

@@ -64,7 +64,8 @@ async def failures(call: Call, request: requests.Failures) -> replies.Failures:
         runs, after = [], request.after
         async for task in call.parts.pacer.each(numbers[start : start + pages.page_length(request.limit)]):
             holder = found.left[task]
-            if run := ledger.find_task(holder, task) if holder.sweep else holder:
+            run = ledger.find_task(holder, task) if holder.sweep else holder
+            if run:
                 runs.append(run)
             after = task
         page = pages.within_size(runs)

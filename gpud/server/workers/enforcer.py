@@ -18,6 +18,7 @@ from gpud.host.isolation.lock import Lock
 from gpud.host.isolation.slices import Slices
 from gpud.host.process import procfs
 from gpud.host.process.cgroup import Cgroup
+from gpud.host.systemctl import has_systemd
 from gpud.host.threads import in_thread
 from gpud.server.workers.sessions import Sessions
 from gpud.server.workers.tasks import Spawn
@@ -35,12 +36,12 @@ def _suffix(state_dir: Path) -> str:
 
 
 def containment_for(state_dir: Path) -> Containment:
-    return Containment(f"gpud-jobs-{_suffix(state_dir)}".rstrip("-"), scope=os.path.isdir("/run/systemd/system"))
+    return Containment(f"gpud-jobs-{_suffix(state_dir)}".rstrip("-"), scope=has_systemd())
 
 
 def _is_system_service(state_dir: Path) -> bool:
     is_ours = state_dir == SYSTEM_STATE or containment.own_service() == "gpud.service"
-    return is_ours and os.geteuid() == 0 and os.path.isdir("/run/systemd/system")
+    return is_ours and os.geteuid() == 0 and has_systemd()
 
 
 class Enforcer:

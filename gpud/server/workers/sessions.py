@@ -51,8 +51,6 @@ class Sessions:
             log.error("cannot list the sessions that an earlier daemon opened: %s", error)
 
     async def look_for_obstacle(self) -> None:
-        if not self._enabled:
-            return
         obstacle = await in_thread(session.obstacle)
         if obstacle and obstacle != self._obstacle:
             log.warning("jobs %s: %s", _LOSS, obstacle)

@@ -37,7 +37,7 @@ async def lack_of_ram(table: Table, job: Job, memory: int) -> str | None:
 
 
 def _anonymous_ram(suspension: Suspension) -> int:
-    return (procfs.status(suspension.process.pid, b"RssAnon") or [0])[0] << 10
+    return procfs.memory(suspension.process.pid, b"RssAnon")
 
 
 class Suspender:
