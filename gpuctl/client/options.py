@@ -76,7 +76,11 @@ def job_refs(text: str) -> list[JobRef]:
         for word in item.split():
             on, colon, id = word.removeprefix("#").rpartition(":")
             job, dot, task = id.partition(".")
-            fields = job_id(f"0{dot}{task}") | {"job": LAST} if job.lower() == "last" else job_id(id)
+            if job.lower() == "last":
+                fields = job_id(f"0{dot}{task}")  # only the task is read
+                fields["job"] = LAST
+            else:
+                fields = job_id(id)
             refs.append(JobRef(**fields, target=target(on) if colon else None))
     return refs
 

@@ -103,15 +103,17 @@ def read_lines(file: Path) -> list[str]:
 
 def read_toml(file: Path, homes: Mapping[str, str] | None = None) -> Section:
     lines = read_lines(file)
+    content = "\n".join(lines)
     try:
-        return Section(file, lines, tomllib.loads("\n".join(lines)), homes=homes or {})
+        return Section(file, lines, tomllib.loads(content), homes=homes or {})
     except tomllib.TOMLDecodeError as error:
         what, _, where = str(error).partition(" (at ")
-        line = found[1] if (found := re.match(r"line (\d+)", where)) else len("\n".join(lines).rstrip().split("\n"))
+        found = re.match(r"line (\d+)", where)  # otherwise it is "end of document"
+        line = int(found[1]) if found else content.rstrip().count("\n") + 1
         hint = 'write key = value, with text, times and sizes in straight quotes: poll = "2s"'
         if re.match("Can ?not (declare|overwrite)", what):  # tomli 2.0.0 has the space
             hint = "the file has that table or key already; make the change there"
-        elif hidden := [letter for letter in lines[int(line) - 1].expandtabs() if not letter.isprintable()]:
+        elif hidden := [letter for letter in lines[line - 1].expandtabs() if not letter.isprintable()]:
             hint = f"the line has an invisible character, U+{ord(hidden[0]):04X}; type it again"
         raise Refusal(f"cannot use {file}, line {line}: it is not valid TOML ({what})", hint, "settings") from None
 

@@ -184,7 +184,7 @@ class Keeper(KeeperBase):
         return self._status
 
     def _release_front(self, *, wake: bool) -> None:
-        """Tell gpuctl how to end. If the keeper stays, it lets go of the caller's stderr and folder."""
+        """Tell gpuctl how to end. If the keeper stays, it lets go of the caller's stderr."""
         if self._front_waits:
             self._front_waits = False
             try:

@@ -121,8 +121,8 @@ def from_file(name: str, data: bytes, on_note: OnNote) -> Axis:
         raise grids.too_large()
     try:
         text = data.decode("utf-8-sig")
-    except UnicodeError as error:
-        line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
         raise _bad_file(name, line, "it is not UTF-8", 'save the file as "CSV UTF-8"') from None
     if "\0" in text:
         raise _bad_file(name, 1, "it is not text", 'save the file as "CSV UTF-8"')

@@ -66,7 +66,8 @@ def read(name: str) -> bytes:
                 newlines, returns = newlines + block.count(b"\n"), returns + block.count(b"\r")
                 if max(newlines, returns) > MAX_LINES:
                     raise _too_large(name, f"{MAX_LINES} lines")
-                if content.tell() + content.write(block) > MAX_FILE:
+                content.write(block)
+                if content.tell() > MAX_FILE:
                     raise _too_large(name, format_size(MAX_FILE))
     except OSError as error:
         raise Refusal(f"cannot read {name}: {error.strerror}", "check the path", "usage") from None
@@ -131,13 +132,20 @@ def _check_command(name: str | None, number: int, text: bytes) -> None:
         raise _mistake(name, number, "it is too long for Linux", "put it in a script")
     if re.fullmatch(rb"[^#]*[^#\\&]&", text):
         raise _mistake(name, number, "it ends in &, so its task would end at once", "leave out the &")
-    if character := stray_character(text.decode(errors="surrogateescape")):
-        what = f"U+{ord(character):04X} ({unicodedata.name(character, 'a control character').lower()})"
+    if stray := name_of_stray(text.decode(errors="surrogateescape")):
         hint = "type that part again, or put it in plain quotes if you mean it"
-        raise _mistake(name, number, f"it has {what}, which a shell takes for part of a word", hint)
+        raise _mistake(name, number, f"it has {stray}, which a shell takes for part of a word", hint)
 
 
-def stray_character(text: str) -> str | None:
+def name_of_stray(text: str) -> str | None:
+    """Such as "U+00A0 (no-break space)". Web pages and word processors put those for spaces, quotes and dashes."""
+    character = _stray_character(text)
+    if character is None:
+        return None
+    return f"U+{ord(character):04X} ({unicodedata.name(character, 'a control character').lower()})"
+
+
+def _stray_character(text: str) -> str | None:
     """A character outside quotes that is invisible, or only looks like a space, a quote or a dash."""
     if text.isascii() and text.isprintable():
         return None

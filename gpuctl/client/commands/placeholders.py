@@ -23,10 +23,11 @@ def warnings(request: JobRequest, argvs: list[list[bytes]], is_sweep: bool) -> l
     params = [name for axis in request.axes for name in axis["names"]]
     filled = [*params, "task"] if is_sweep else []
     notes = _in_output("--output", request.output or "", filled) + _in_output("--error", request.error or "", filled)
-    for path in filter(None, (request.output, request.error) if is_sweep and request.overwrite else ()):
-        if path != os.devnull and set(_names_in_path(path)).isdisjoint([*filled, *_OF_EACH_TASK]):
-            hint = "put {task} in its name; in a #SBATCH line, %a"
-            notes.append(warning(f"every task writes to {path}, and empties it as it starts", hint))
+    if is_sweep and request.overwrite:
+        for path in filter(None, (request.output, request.error)):
+            if path != os.devnull and _is_same_for_all_tasks(path, filled):
+                hint = "put {task} in its name; in a #SBATCH line, %a"
+                notes.append(warning(f"every task writes to {path}, and empties it as it starts", hint))
     for name, value in request.env:
         for found in set(filled).intersection(map(os.fsdecode, templates.names_in(value))):
             variable = os.fsdecode(templates.variable(found)) if found in params else "GPUD_TASK_ID"
@@ -43,8 +44,9 @@ def warnings(request: JobRequest, argvs: list[list[bytes]], is_sweep: bool) -> l
     return notes
 
 
-def _names_in_path(path: str) -> list[str]:
-    return [os.fsdecode(name).partition(":")[0] for name in templates.names_in(os.fsencode(path))]
+def _is_same_for_all_tasks(path: str, of_tasks: list[str]) -> bool:
+    names = {os.fsdecode(name).partition(":")[0] for name in templates.names_in(os.fsencode(path))}
+    return names.isdisjoint([*of_tasks, *_OF_EACH_TASK])
 
 
 def _in_output(option: str, output: str, of_tasks: list[str]) -> list[Note]:
@@ -53,7 +55,7 @@ def _in_output(option: str, output: str, of_tasks: list[str]) -> list[Note]:
     for found in _IN_OUTPUT.findall(output):
         if not found.startswith("{") or re.sub(r":\d\d?$", "", found[1:-1]) not in known:
             effect = "it stays in the log's name"
-            if of_tasks and set(_names_in_path(output)).isdisjoint([*of_tasks, *_OF_EACH_TASK]):
+            if of_tasks and _is_same_for_all_tasks(output, of_tasks):
                 effect = "every task writes to the same file"
             hint = "write {id} for the job's id, or in a sweep {task} for the task's number"
             return [warning(f"{found} in {option} is not replaced, so {effect}", hint)]

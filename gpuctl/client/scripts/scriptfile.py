@@ -3,7 +3,6 @@
 import codecs
 import os
 import re
-import unicodedata
 from dataclasses import dataclass, field
 
 from gpuctl.client.batch import taskfile
@@ -108,7 +107,7 @@ def _split(script: ScriptFile, number: int, mark: str, rest: str) -> list[str]:
         word = _WORDS[mark].match(rest)
         if word is None:
             raise script.mistake(number, "a quote is not closed", "close it, or put a # before a comment")
-        if stray := _stray_character(word[0]):
+        if stray := taskfile.name_of_stray(word[0]):
             hint = "type that part again, or put it in plain quotes if you mean it"
             raise script.mistake(number, f"it has {stray}", hint)
         words.append(re.sub(_QUOTED, _unquoted, word[0]))
@@ -121,18 +120,12 @@ def _unquoted(found: re.Match[str]) -> str:
     return re.sub(r"\\(.)", r"\1", inside)
 
 
-def _stray_character(text: str) -> str | None:
-    """Web pages and word processors put such characters for spaces, quotes and dashes."""
-    character = taskfile.stray_character(text)
-    return character and f"U+{ord(character):04X} ({unicodedata.name(character, 'a control character').lower()})"
-
-
 def remark_on_typing(script: ScriptFile) -> None:
     """For a shell's script. Nothing is refused, since such a line may be part of a here-document."""
     lines = os.fsdecode(script.text).split("\n")
     typed = [(number, lines[number - 1]) for number, _ in script.commands]
     for number, line in typed:
-        if stray := _stray_character(line):
+        if stray := taskfile.name_of_stray(line):
             script.remark(number, f"it has {stray}, which a shell takes for part of a word", "type that part again")
             break
     for number, line in typed:

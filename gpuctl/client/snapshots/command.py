@@ -72,8 +72,8 @@ def _copy_to_run(name: bytes, snapshot: Snapshot) -> bytes:
 
 def _entries(value: bytes, snapshot: Snapshot) -> list[bytes]:
     """Those of a search path, without any of another snapshot: a job may submit a job."""
-    store = os.path.dirname(os.path.dirname(snapshot.path)) + b"/"
-    return [entry for entry in value.split(b":") if not entry.startswith(store)] if value else []
+    snapshots = os.path.dirname(os.path.dirname(snapshot.path)) + b"/"
+    return [entry for entry in value.split(b":") if not entry.startswith(snapshots)] if value else []
 
 
 def _python_path(value: bytes, snapshot: Snapshot) -> bytes:

@@ -91,7 +91,8 @@ class Review:
             self._of_tool(each)
         if path := self._locate(inner[0]):
             self.pythons[path] = None
-            self._of_script(os.path.basename(path) if self._name_of(path) in self._tree.files else b"")
+            if self._name_of(path) in self._tree.files:
+                self._of_script(os.path.basename(path))
         for at, role in found.items():
             if role == roles.SHELL_TEXT:
                 self.of_text(argv[at], "the shell's text")
@@ -221,5 +222,9 @@ def _is_installed(path: bytes) -> bool:
 
 
 def _drops_python_path(argv: list[bytes]) -> bool:
-    own = argv[1 : len(argv) - len(commandline.chain(argv)[1])] if commandline.chain(argv)[1:] else []
+    """For an `env`. Only its own words count, and not those of the command that it runs."""
+    chain = commandline.chain(argv)
+    if len(chain) < 2:
+        return False
+    own = argv[1 : len(argv) - len(chain[1])]
     return any(word in (b"-", b"-i", b"--ignore-environment") or word.endswith(b"PYTHONPATH") for word in own)

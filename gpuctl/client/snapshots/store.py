@@ -293,9 +293,8 @@ class _Copier:
         return scripts
 
     def _write(self, folder: bytes, name: bytes, content: bytes, mode: int) -> None:
-        with open(
-            os.open(folder + b"/" + name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777 | 0o400), "wb"
-        ) as file:
+        fd = os.open(folder + b"/" + name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777 | 0o400)
+        with open(fd, "wb") as file:
             file.write(content)
         self._sizes[name] = len(content)
 

@@ -28,7 +28,7 @@ def _limit(text: str) -> int | None:
 
 LIMIT = options.Option("--array", "Run at most N of a sweep's tasks at a time.", "%N", _limit)
 OF_UPDATE = (
-    *(option for option in options.DEMAND if option.name in ("name",) or option.name not in _NOT_DEMAND),
+    *(option for option in options.DEMAND if option.name == "name" or option.name not in _NOT_DEMAND),
     LIMIT,
 )
 OF_RETRY = (

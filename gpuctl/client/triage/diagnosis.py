@@ -46,13 +46,11 @@ def diagnose(backend: Backend, job: Job) -> Diagnosis:
         for holder in dict.fromkeys(run["sweep"] or run["id"] for run in runs):
             some = [run for run in runs if (run["sweep"] or run["id"]) == holder]
             changes, advice = _remedy(backend, cause, max(some, key=_size_of_demand))
-            changes += ["--with-dependants"] if dependants else []
+            if dependants:
+                changes.append("--with-dependants")
             if job["tasks"] and some[0]["sweep"]:
-                which = [
-                    str(JobRef(holder, target=backend.target)),
-                    "--cause",
-                    causes.shortest_text([*by_cause], cause),
-                ]
+                sweep = JobRef(holder, target=backend.target)
+                which = [str(sweep), "--cause", causes.shortest_text(list(by_cause), cause)]
             else:
                 which = [str(JobRef.of(some[0]))]
             groups.append(Group(cause, some, ["gpuctl", "retry", *which, *changes] if job["access"] else None, advice))

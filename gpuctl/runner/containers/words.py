@@ -25,9 +25,9 @@ class Option:
     def words(self) -> list[str]:
         if self.value is None:
             return [self.name]
-        return (
-            [f"{self.name}={self.value}"] if self.name.startswith("--") or self.is_switch else [self.name, self.value]
-        )
+        if self.name.startswith("--") or self.is_switch:
+            return [f"{self.name}={self.value}"]
+        return [self.name, self.value]
 
 
 def split(arguments: list[str], switches: str) -> tuple[list[Option], list[str]]:

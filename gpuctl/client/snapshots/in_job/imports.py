@@ -60,8 +60,10 @@ def _redirected(loader: SourceFileLoader, path: str) -> str:
 
 def _restore_editable_paths() -> None:
     """Python leaves out the folder of a .pth file if that has been deleted."""
+    if not hasattr(site, "addpackage"):
+        return
     folders = [folder for folder in sys.path if os.path.basename(folder) in ("site-packages", "dist-packages")]
-    for folder in folders if hasattr(site, "addpackage") else ():
+    for folder in folders:
         for line in _pth_lines(folder):
             path = os.path.abspath(os.path.join(folder, line))
             if path not in sys.path and view.frozen_folder(path) is not None:

@@ -30,9 +30,8 @@ def _take_script(path: str) -> Any:
     whole = view.absolute(path)
     if whole is None or not getattr(sys, "argv", None) or whole != view.absolute(sys.argv[0]):
         raise ImportError("not the script", path=path)
-    sys.path_hooks[sys.path_hooks.index(_take_script)] = (
-        _decline  # Python is going through the list, so it cannot shrink
-    )
+    # Python is going through the list, so it must not shrink.
+    sys.path_hooks[sys.path_hooks.index(_take_script)] = _decline
     if whole.startswith(view.FILES + "/"):  # the copy was executed
         whole = sys.argv[0] = view.ROOT + whole[len(view.FILES) :]
     name = view.frozen_file(whole) or view.frozen_file(view.resolved(whole))

@@ -42,7 +42,8 @@ def wrap(module: Any, name: str, handler: Callable[..., Any]) -> None:
         return  # this Python is too old to have it
     wrapped = Wrapped(original, module.__name__, handler)
     accessor = getattr(sys.modules.get("pathlib"), "_NormalAccessor", None)  # until Python 3.10
-    for holder in (module, sys.modules["builtins"], accessor, os.environ):  # that had its own putenv until 3.8
+    # Until Python 3.8, os.environ keeps putenv as an attribute.
+    for holder in (module, sys.modules["builtins"], accessor, os.environ):
         if getattr(holder, name, None) is original:
             setattr(holder, name, wrapped)
     tokenize: Any = sys.modules.get("tokenize")  # tracebacks and `inspect` read source through it
