@@ -14,7 +14,7 @@ from gpud.store import frames
 from gpud.store import trends as stored
 from gpud.store.folder import Folder
 from tests.support.harness import until
-from tests.test_gauges import START, read, uses
+from tests.test_trends import START, read, uses
 
 
 def restarted(trends, folder, at):

@@ -1,4 +1,4 @@
-"""Faults of bookings, --begin and forecasts that the simulation and the fuzz tests found."""
+"""Rare cases of bookings and forecasts: too little time to make way, and a clock that is set back."""
 
 import pytest
 

@@ -8,13 +8,9 @@ from gpuctl.protocol.wire import Refusal
 from gpud.core import events
 from gpud.core.bookings.admission import Change
 from gpud.core.state.policy import BookingRules, Limits
-from tests.support.story import Machine, booker, uid_of
+from tests.support.story import Machine, booker, started, uid_of
 
 HOUR, DAY = 3600, 86400
-
-
-def started(machine):
-    return [job for job, _ in machine.reads()]
 
 
 def refusal(action, *arguments, **keywords):

@@ -8,13 +8,9 @@ from gpud.core.forecast.making import Basis
 from gpud.core.forecast.waits import Waits
 from gpud.core.scheduler import plan
 from gpud.core.state.policy import Idle, Limits
-from tests.support.story import Machine
+from tests.support.story import Machine, started
 
 HOUR, DAY = 3600, 86400
-
-
-def started(machine):
-    return [job for job, _ in machine.reads()]
 
 
 def hours_until(machine, moment):

@@ -12,13 +12,9 @@ from gpud.core.forecast.rough_order import RoughOrder
 from gpud.core.scheduler.plan import Plan
 from gpud.core.state.model import Need
 from gpud.core.state.policy import Limits
-from tests.support.story import Machine
+from tests.support.story import Machine, started
 
 HOUR = 3600
-
-
-def started(machine):
-    return [job for job, _ in machine.reads()]
 
 
 def turn_over(machine, time="1h"):

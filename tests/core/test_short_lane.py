@@ -4,14 +4,10 @@ import pytest
 
 from gpuctl.protocol.wire import Refusal
 from gpud.core.state.policy import ShortLane
-from tests.support.story import Machine
+from tests.support.story import Machine, started
 
 HOUR, DAY = 3600, 86400
 LANE = ShortLane(gpus=1, time=1800)
-
-
-def started(machine):
-    return [job for job, _ in machine.reads()]
 
 
 def full_machine(time=DAY, **policy):

@@ -15,7 +15,7 @@ from tests.support.chance import seeded
 from tests.support.cuda_site import Site
 from tests.support.driver import ILLEGAL_STATE
 from tests.support.effort import SOAK
-from tests.support.harness import process_state, until
+from tests.support.harness import command_line, process_state, until
 
 KILLS = 1000 if SOAK else 40
 GPUS = 4
@@ -26,12 +26,6 @@ HELPERS = {
     "courier": b"gpu-courier",
     "caller": b"gpud.devices.checkpoint",
 }
-
-
-def command_line(pid):
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/cmdline").read_bytes()
-    return b""
 
 
 def descendants(pid):

@@ -5,12 +5,15 @@ import struct
 import tempfile
 import zlib
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from pathlib import Path
 
 import msgpack
 
 from gpuctl.protocol.wire import Refusal
 from gpud.core.state import records
+from gpud.core.state.apply import apply_record
+from gpud.core.state.durable import Snapshot, State
 from gpud.store import frames, repair
 from gpud.store.folder import Folder
 from gpud.store.store import Store
@@ -21,6 +24,16 @@ MARKER = b"fuzzmark"
 
 def record_of(kind):
     return fitting(kind).map(lambda fields: {"record": records._TAGS[kind], **fields})
+
+
+def states_along(journal):
+    """The state after each number of its records, from none to all."""
+    state = State(Snapshot())
+    states = [state.snapshot()]
+    for record in journal:
+        apply_record(state, record)
+        states.append(deepcopy(state.snapshot()))
+    return states
 
 
 def file_of(payloads):

@@ -1,7 +1,6 @@
 """Whatever the journal and the snapshot hold, they load or are refused, and a repair leaves what loads."""
 
 import functools
-from copy import deepcopy
 from typing import get_args, get_type_hints
 
 import msgpack
@@ -10,12 +9,11 @@ from hypothesis import strategies as st
 
 from gpud.core import events
 from gpud.core.state import records
-from gpud.core.state.apply import apply_record
-from gpud.core.state.durable import Snapshot, State
+from gpud.core.state.durable import Snapshot
 from gpud.core.state.model import Batch, GpuProcess, Job, Process, Span, Sweep
 from gpud.store import frames, recovery
 from tests.fuzz.shapes import anything, damaged, fitting, spoilt
-from tests.fuzz.state_files import file_of, folder_of, read_and_repair, record_of
+from tests.fuzz.state_files import file_of, folder_of, read_and_repair, record_of, states_along
 from tests.support.effort import examples
 from tests.support.story import Machine, booker
 
@@ -49,12 +47,7 @@ def history():
     machine.passes("8d")
     machine.send(events.TimePassed(1e9))
     machine.reads()
-    state = State(Snapshot())
-    states = [state.snapshot()]
-    for record in machine.journal:
-        apply_record(state, record)
-        states.append(deepcopy(state.snapshot()))
-    return machine.journal, states
+    return machine.journal, states_along(machine.journal)
 
 
 def journal_frames():

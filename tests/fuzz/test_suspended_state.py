@@ -1,7 +1,6 @@
 """The journal and the snapshot of jobs that are suspended load or are refused, and a repair leaves what loads."""
 
 import functools
-from copy import deepcopy
 from typing import get_args
 
 from hypothesis import given
@@ -9,13 +8,11 @@ from hypothesis import strategies as st
 
 from gpud.core import events
 from gpud.core.state import records
-from gpud.core.state.apply import apply_record
-from gpud.core.state.durable import Snapshot, State
 from gpud.core.state.model import Process
 from gpud.store import frames, recovery
 from tests.core.suspending.story import Lab
 from tests.fuzz.shapes import damaged, spoilt
-from tests.fuzz.state_files import file_of, folder_of, read_and_repair, record_of
+from tests.fuzz.state_files import file_of, folder_of, read_and_repair, record_of, states_along
 from tests.support.effort import examples
 
 KINDS = (*get_args(records.SuspensionRecord), records.Proved)
@@ -38,12 +35,7 @@ def history():
     lab.send(events.Suspend(first, "alice", by_admin=False))
     lab.send(events.CallDriver(first, Process(9, 9), deadline=60))
     lab.answers(first, None, failure="the driver did not answer")
-    state = State(Snapshot())
-    states = [state.snapshot()]
-    for record in lab.journal:
-        apply_record(state, record)
-        states.append(deepcopy(state.snapshot()))
-    return lab.journal, states
+    return lab.journal, states_along(lab.journal)
 
 
 def journal_frames():

@@ -4,14 +4,13 @@ import json
 import os
 import signal
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from tests.programs.notebook import FILL, Notebook, start_suspending_site
 from tests.programs.support import ENV, need_programs
-from tests.support.harness import assert_refused, finish, until
+from tests.support.harness import assert_refused, command_line, finish, until
 
 pytestmark = pytest.mark.programs
 
@@ -45,12 +44,7 @@ def jupyter(gpud, *arguments):
 
 def running(gpud, *words):
     """This test's processes that have one of the words in their command."""
-    found = []
-    for pid in gpud.processes():
-        with suppress(OSError):
-            if any(word in Path(f"/proc/{pid}/cmdline").read_bytes() for word in words):
-                found.append(pid)
-    return found
+    return [pid for pid in gpud.processes() if any(word in command_line(pid) for word in words)]
 
 
 def await_nothing_left(gpud):

@@ -4,6 +4,7 @@ import compileall
 import fcntl
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from tests.support.harness import need, need_program
@@ -28,6 +29,14 @@ def get(version=VERSION):
         if not folder.exists():
             _extract(version, folder)
     return folder
+
+
+def use_code(gpud, client, daemon):
+    """Have the clients run the code in one folder, and the daemon that in another."""
+    for environment, folder in ((gpud.env, client), (gpud.daemon_env, daemon)):
+        environment["PYTHONPATH"] = str(folder)
+    found = gpud.run([sys.executable, "-c", "import gpuctl; print(gpuctl.__path__[0])"]).stdout
+    assert found == f"{client}/gpuctl\n"
 
 
 def is_in_history(version=VERSION):

@@ -471,17 +471,6 @@ int cuCtxSynchronize(void) {
     return leave(current ? OK : INVALID_CONTEXT);
 }
 
-int cuMemGetInfo_v2(size_t *room, size_t *total) {
-    u64 size = 0, reserved = 0;
-    ENTER();
-    if (!current) return leave(INVALID_CONTEXT);
-    number(current, "total", &size);
-    number(current, "reserved", &reserved);
-    *room = room_on(current);
-    *total = size - reserved;
-    return leave(OK);
-}
-
 static int allocate(u64 *address, u64 size, int managed) {
     if (!current) return INVALID_CONTEXT;
     if (!size) return INVALID_VALUE;
@@ -513,16 +502,6 @@ static struct block *block_with(u64 address, u64 size) {
     EACH_BLOCK(block)
         if (block->size && address >= block->address && address + size <= block->address + block->size) return block;
     return NULL;
-}
-
-int cuMemFree_v2(u64 address) {
-    ENTER();
-    struct block *block = block_with(address, 1);
-    if (!block || block->address != address) return leave(INVALID_VALUE);
-    discard(address, block->size);
-    *block = (struct block){0};
-    tell_nvml(1);
-    return leave(OK);
 }
 
 static int store(u64 address, const void *data, u64 size) {

@@ -73,6 +73,13 @@ def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()[1])
 
 
+def command_line(pid):
+    """Empty if the process has gone."""
+    with suppress(OSError):
+        return Path(f"/proc/{pid}/cmdline").read_bytes()
+    return b""
+
+
 def line_from(pipe):
     """One line, read without buffering, so that the rest is still there for communicate()."""
     line = b""
@@ -279,6 +286,15 @@ class Gpud:
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
             with suppress(OSError):
                 if mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+                    found.append(pid)
+        return found
+
+    def children_of(self, parent, word=b""):
+        """Those of its processes that have this parent, and `word` in their command line."""
+        found = []
+        for pid in self.processes():
+            with suppress(FileNotFoundError, ProcessLookupError):
+                if parent_of(pid) == parent and word in command_line(pid):
                     found.append(pid)
         return found
 

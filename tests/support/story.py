@@ -188,3 +188,8 @@ class Machine:
     def news_for(self, user):
         told = [effect for effect in self.effects if isinstance(effect, effects.TellUser)]
         return [mentions.plain(effect.text) for effect in told if effect.user == user]
+
+
+def started(machine):
+    """A reading arrives. Returns the jobs that start."""
+    return [job for job, _ in machine.reads()]

@@ -1,6 +1,5 @@
 """Submitted jobs of real accounts, through restarts and reboots."""
 
-import json
 import re
 
 import pytest
@@ -15,10 +14,6 @@ grep -E '^(Cap|Sig[BI]|NoNewPrivs|Seccomp)' /proc/self/status; python -c 'import
 env | grep -Ev '^(GPUD_|CUDA_|MASTER_|PET_|_=)' | sort
 """
 FOREVER = "sh -c 'echo attempt $GPUD_ATTEMPT on $(opens); trap \"echo saved; exit {}\" TERM; sleep 600 & wait'"
-
-
-def job(box, id):
-    return json.loads(box.ok(f"gpuctl show --json {id}"))
 
 
 def await_log(box, id, text):
@@ -54,8 +49,8 @@ def test_a_submitted_job_outlives_its_session_and_the_service(box):
     box.run("loginctl terminate-user alice")
     box.ok("systemctl stop gpud; systemctl start gpud; systemctl kill --signal KILL gpud")
     until(lambda: box.run("gpuctl cancel 1").returncode == 0)
-    until(lambda: job(box, 1)["ended"])
-    assert (job(box, 1)["exit_code"], job(box, 1)["attempt"]) == (4, 1)
+    until(lambda: box.job(1)["ended"])
+    assert (box.job(1)["exit_code"], box.job(1)["attempt"]) == (4, 1)
     until(lambda: not box.job_cgroups())
     box.ok("dpkg --purge gpud; test ! -e /var/lib/gpud")
 
@@ -65,7 +60,7 @@ def test_the_job_of_a_removed_account_does_not_run(box):
     box.ok("gpuctl submit touch /tmp/ran", "bob")
     box.ok("userdel --force bob")
     finish(held)
-    until(lambda: "the account bob no longer exists" in (job(box, 2)["reason"] or ""), "the job to say why")
+    until(lambda: "the account bob no longer exists" in (box.job(2)["reason"] or ""), "the job to say why")
     assert not box.path("/tmp/ran").exists()
 
 
@@ -82,6 +77,6 @@ def test_a_reboot(box, orderly):
     saved = "saved\n" * orderly
     for id, minors in ((1, "2"), (2, "0")):
         await_log(box, id, f"attempt 1 on {minors}\n{saved}attempt 2 on {minors}\n")
-    assert (job(box, 3)["state"], job(box, 3)["reason"]) == ("lost", "the machine was restarted")
+    assert (box.job(3)["state"], box.job(3)["reason"]) == ("lost", "the machine was restarted")
     box.ok("gpuctl cancel 1 2; gpuctl wait 4 5 6", "alice")
     assert box.ok("cat order", "alice").split() == ["4", "5", "6"]

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from gpuctl.web.reading.bars import Bar, Sliver, sort_out
-from tests.e2e.daemon.test_upgrade import use_code
 from tests.releases import source
+from tests.releases.source import use_code
 from tests.support.harness import PATIENCE, as_user, assert_refused, finish, line_from, need_root, until
 from tests.web.past import DAY, give_past
 from tests.web.support import Web

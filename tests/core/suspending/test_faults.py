@@ -1,4 +1,4 @@
-"""Faults of suspending that the simulation found."""
+"""Rare cases of suspending: an old plan, maintenance, and a booking that begins within a save."""
 
 from gpud.core.scheduler.plan import Plan
 from tests.core.suspending.story import Lab

@@ -8,14 +8,14 @@ import os
 import shutil
 import signal
 import sys
-from pathlib import Path
 from typing import get_type_hints
 
 import pytest
 
 from gpuctl.protocol import replies
 from tests.releases import source
-from tests.support.harness import GPUCTL, PATIENCE, assert_refused, finish, line_from, parent_of, process_state, until
+from tests.releases.source import use_code
+from tests.support.harness import GPUCTL, PATIENCE, assert_refused, finish, line_from, process_state, until
 
 USE_THE_API = """
 with gpuctl.lease(gpu_ids=[1], time=3600, name="leased") as lease:
@@ -32,13 +32,6 @@ try:
 except gpuctl.Refused as refusal:
     print("refused", bool(refusal.hint))
 """
-
-
-def use_code(gpud, client, daemon):
-    for environment, folder in ((gpud.env, client), (gpud.daemon_env, daemon)):
-        environment["PYTHONPATH"] = str(folder)
-    found = gpud.run([sys.executable, "-c", "import gpuctl; print(gpuctl.__path__[0])"]).stdout
-    assert found == f"{client}/gpuctl\n"
 
 
 @pytest.fixture(params=["old client", "old daemon"])
@@ -169,28 +162,16 @@ def replace_files(folder):
         shutil.copytree(source.ROOT / name, folder / name, ignore=bytecode, dirs_exist_ok=True)
 
 
-def children(gpud, pid):
-    """The command line of each child of a process, by pid."""
-    found = {}
-    for child in gpud.processes():
-        try:
-            if parent_of(child) == pid:
-                found[child] = Path(f"/proc/{child}/cmdline").read_bytes()
-        except (FileNotFoundError, ProcessLookupError):
-            pass
-    return found
-
-
 def helper_of_daemon(gpud, mark):
-    return next((pid for pid, command in children(gpud, gpud.daemon.pid).items() if mark in command), None)
+    return next(iter(gpud.children_of(gpud.daemon.pid, mark)), None)
 
 
 def test_old_clients_go_on_when_their_files_are_replaced(gpud, installed):
     held = gpud.start(2).hold("-n", 2)
     waiter = gpud.queue("sh", "-c", "echo waited; exit 5")
     # The keeper is forked and loaded as the wait begins, so it reads no file when its turn comes.
-    (keeper,) = children(gpud, waiter.pid)
-    until(lambda: children(gpud, keeper) and process_state(keeper) == "S", "the keeper to be ready")
+    (keeper,) = gpud.children_of(waiter.pid)
+    until(lambda: gpud.children_of(keeper) and process_state(keeper) == "S", "the keeper to be ready")
     script = gpud.popen(["sh", "-c", "gpuctl request && gpuctl release"])
     assert "is waiting" in line_from(script.stderr)
     submitted = gpud.gated("-n", 0)

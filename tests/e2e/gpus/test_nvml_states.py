@@ -229,12 +229,6 @@ def test_an_old_daemon_gets_what_its_own_probe_would_send(gpud, make_driver, rel
     assert answer_of(str(source.ROOT)) == old
 
 
-def test_a_script_can_release_the_uuids_that_request_printed(gpud):
-    script = "G=$(gpuctl request) && echo $G && gpuctl release $G && gpuctl run --max-wait 10s true; exit"
-    result = gpud.start("mig").run(["sh", "-c", script])
-    assert (result.returncode, result.stdout[:4]) == (0, "GPU-"), result.stderr
-
-
 def test_a_call_that_a_gpu_lacks_is_made_once_and_one_that_failed_is_made_again(gpud, make_driver):
     driver = make_driver(2)
     driver.set(1, retiring=0)

@@ -209,7 +209,6 @@ def test_a_full_stderr_does_not_keep_the_gpu(gpud):
     assert "that the command left behind: cat" in job.communicate()[1]
 
 
-@pytest.mark.usefixtures("both_ways")
 def test_a_cancelled_script_does_not_go_on_to_its_next_line(gpud):
     gpud.start(1)
     steps = "for n in $(seq 60); do (sh -c 'echo >>begun; exec sleep 600'; echo >>went-on) & done; wait"

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.harness import GPUCTL, line_from, need, need_program
+from tests.support.harness import GPUCTL, assert_refused, line_from, need, need_program
 
 THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 TORCHRUN = {
@@ -144,13 +144,6 @@ def test_a_script_without_a_first_line_runs_in_the_shell_that_it_was_typed_in(gp
     assert gpud.ok("run", "./plain", env=gpud.env | {"SHELL": "/bin/bash"}) == "as typed\n"
 
 
-def test_release_as_the_last_command_of_a_shell_that_execs_it(gpud):
-    need_program("bash")
-    for text in ("G=$(gpuctl request); gpuctl release $G", "G=$(gpuctl request); exec gpuctl release"):
-        result = gpud.run(["bash", "-c", text])
-        assert (result.returncode, result.stderr) == (0, "")
-
-
 SECOND_LEASES = """
 import gpuctl, os, threading
 
@@ -182,3 +175,8 @@ def test_a_second_lease_at_once_in_one_process_is_refused(gpud):
     nested, threaded, kept, forked, later = (line_from(python.stdout) for _ in range(5))
     assert "a process of its own" in nested
     assert (threaded, kept, forked, later) == (nested, "True 1 9", "granted", "granted")
+
+
+def test_run_takes_a_folder_and_variables(gpud):
+    assert gpud.ok("run", "--chdir", "/usr", "--env", "X=a b", "sh", "-c", 'echo "$X" $(pwd -P)') == "a b /usr\n"
+    assert_refused(gpud.ctl("run", "--chdir", "/nowhere", "true"), 125, "/nowhere")

@@ -260,3 +260,17 @@ def test_numbers_that_nobody_reads_are_given_back(gpud):
     assert gpud.run([GPUCTL, "request", "--pid", str(holder.pid)], stdout=writer).returncode == 1
     os.close(writer)
     assert gpud.states() == ["free"]
+
+
+def test_a_script_can_release_the_uuids_that_request_printed(gpud):
+    script = "G=$(gpuctl request) && echo $G && gpuctl release $G && gpuctl run --max-wait 10s true; exit"
+    result = gpud.start("mig").run(["sh", "-c", script])
+    assert (result.returncode, result.stdout[:4]) == (0, "GPU-"), result.stderr
+
+
+def test_release_as_the_last_command_of_a_shell_that_execs_it(gpud):
+    need_program("bash")
+    gpud.start(2)
+    for text in ("G=$(gpuctl request); gpuctl release $G", "G=$(gpuctl request); exec gpuctl release"):
+        result = gpud.run(["bash", "-c", text])
+        assert (result.returncode, result.stderr) == (0, "")

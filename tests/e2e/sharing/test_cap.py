@@ -11,7 +11,7 @@ from gpuctl.protocol.units import GIB
 from gpud.host.isolation import dmem
 from gpud.host.process.cgroup import Cgroup
 from tests.e2e.sharing.test_variables import FOR_5G, SHARE, log_of, of_shares
-from tests.support.harness import finish, need, need_cgroups, parent_of, until
+from tests.support.harness import finish, need, need_cgroups, until
 
 CAPPED = f"{5 * GIB} 0"  # the hard limit, and no soft one
 NO_PERMISSION = 4
@@ -40,18 +40,6 @@ def limits_of(gpud, driver, id):
     inode = Cgroup(gpud.job(id)["cgroup"]).path.stat().st_ino
     files = [driver.folder / f"{gpu}/limits/{inode}" for gpu in "01"]
     return [file.read_text() if file.exists() else None for file in files]
-
-
-def children(gpud, module):
-    """The daemon's that run this module."""
-    found = []
-    for pid in gpud.processes():
-        try:
-            if module.encode() in Path(f"/proc/{pid}/cmdline").read_bytes() and parent_of(pid) == gpud.daemon.pid:
-                found.append(pid)
-        except OSError:
-            continue
-    return found
 
 
 def assert_falls_back(gpud, driver, words, *demand):
@@ -90,7 +78,7 @@ def test_a_cap_that_the_driver_has_forgotten_is_set_again_or_the_owner_is_told(g
             file.unlink()
 
     def replace_the_probe():
-        (probe,) = children(gpud, "gpud.devices.probe")
+        (probe,) = gpud.children_of(gpud.daemon.pid, b"gpud.devices.probe")
         os.kill(probe, signal.SIGKILL)
 
     held = gpud.start().hold(*SHARE)
@@ -98,7 +86,7 @@ def test_a_cap_that_the_driver_has_forgotten_is_set_again_or_the_owner_is_told(g
     forget()
     gpud.start()
     until(lambda: limits_of(gpud, driver, held.job) == [CAPPED, None], "the cap after a restart")
-    until(lambda: not children(gpud, "gpud.devices.limits"))
+    until(lambda: not gpud.children_of(gpud.daemon.pid, b"gpud.devices.limits"))
 
     forget()
     driver.set(0, limit_error=NO_PERMISSION)
@@ -158,7 +146,7 @@ def test_a_call_that_hangs_is_given_up_and_holds_up_no_other_job(gpud, driver):
     assert gpud.job(2)["started"] < job["started"]
     assert (of_shares(gpud.ok("logs", sharer)), limits_of(gpud, driver, sharer)) == (FOR_5G, [None, None])
     assert job["cap_problem"] == "the driver did not answer in 3s"
-    assert children(gpud, "gpud.devices.limits") == []
+    assert gpud.children_of(gpud.daemon.pid, b"gpud.devices.limits") == []
     assert_falls_back(gpud, driver, "did not answer for an earlier job")
 
 

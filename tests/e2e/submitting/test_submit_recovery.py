@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from tests.support.harness import GPUD, alive, finish, need_root, parent_of, until
+from tests.support.harness import GPUD, alive, command_line, finish, need_root, parent_of, until
 from tests.support.relay import Relay
 
 COUNT = ("sh", "-c", "echo $GPUD_JOB_ID >> ran")
@@ -79,13 +79,13 @@ def test_a_crash_at_any_step_runs_the_job_exactly_once(gpud, step):
     gpud.start()
     assert submitting.communicate()[0] == "1\n"
     gpud.ok("wait", 1)
-    until(lambda: not any(b"gpu-keeper" in title(pid) for pid in gpud.processes()), "every keeper to have gone")
+    until(lambda: not any(b"gpu-keeper" in command_line(pid) for pid in gpud.processes()), "every keeper to have gone")
     assert (ran(gpud), gpud.job(1)["attempt"], gpud.job(2)) == ([1], 1, None)
 
 
 def test_the_nursery_may_be_killed_and_leaves_when_idle(gpud):
     def nursery():
-        return [pid for pid in gpud.processes() if title(pid).startswith(b"gpud-nursery")]
+        return [pid for pid in gpud.processes() if command_line(pid).startswith(b"gpud-nursery")]
 
     resting = "from gpud import cli; from gpud.host.spawn import as_user; as_user.REST_AFTER = 3"
     gpud.prefix = [sys.executable, "-c", f"import sys; {resting}; del sys.argv[1]; cli.main()"]
@@ -148,14 +148,6 @@ def test_a_start_that_reached_the_disk_despite_an_error_still_runs_after_a_crash
     gpud.prefix = []
     gpud.start().ok("wait", 1)
     assert ran(gpud) == [1]
-
-
-def title(pid):
-    try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
 
 
 def test_a_submit_whose_reply_is_lost_makes_one_job(gpud):

@@ -54,9 +54,3 @@ def test_a_batch_that_has_lost_a_gpu_meanwhile_is_not_confirmed(gpud):
     gpud.start(1)
     assert gpud.call("confirm", job=sweep, key="k")["error"]["code"] == "max-wait"
     assert gpud.await_state(sweep, "cancelled")["started"] is None
-
-
-def test_run_takes_a_folder_and_variables(gpud):
-    gpud.start(1)
-    assert gpud.ok("run", "--chdir", "/usr", "--env", "X=a b", "sh", "-c", 'echo "$X" $(pwd -P)') == "a b /usr\n"
-    assert_refused(gpud.ctl("run", "--chdir", "/nowhere", "true"), 125, "/nowhere")

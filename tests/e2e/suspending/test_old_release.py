@@ -3,8 +3,8 @@
 import json
 import subprocess
 
-from tests.e2e.daemon.test_upgrade import use_code
 from tests.releases import source
+from tests.releases.source import use_code
 from tests.support.harness import PATIENCE, line_from
 
 

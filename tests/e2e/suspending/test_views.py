@@ -3,9 +3,9 @@
 import json
 import sys
 
-from tests.e2e.daemon.test_upgrade import use_code
 from tests.e2e.views.test_metrics import value
 from tests.releases import source
+from tests.releases.source import use_code
 from tests.support.driver import CUDA_JOB, NOT_SUPPORTED
 from tests.support.harness import PATIENCE, assert_refused, line_from
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.harness import need_program
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 
 
 def run(*argv, **options):
