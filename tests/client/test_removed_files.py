@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import gpuctl
-from tests.support.harness import PATIENCE, finish, line_from, parent_of, process_state, until
+from tests.support.harness import PATIENCE, finish, line_from, process_state, until
 from tests.web.support import Web
 
 USES_THE_API = """
@@ -20,10 +20,6 @@ except gpuctl.UsageError:
 """
 
 
-def children(gpud, parent):
-    return [pid for pid in gpud.processes() if parent_of(pid) == parent]
-
-
 def test_waiting_processes_need_no_file(gpud):
     gpud.start(1)
     copy = gpud.folder / "lib/gpuctl"
@@ -33,8 +29,8 @@ def test_waiting_processes_need_no_file(gpud):
 
     held = gpud.hold()
     waiter = gpud.queue("sh", "-c", "sleep 600 & exit 5")
-    (keeper,) = children(gpud, waiter.pid)
-    until(lambda: children(gpud, keeper) and process_state(keeper) == "S", "the keeper to be ready")
+    (keeper,) = gpud.children_of(waiter.pid)
+    until(lambda: gpud.children_of(keeper) and process_state(keeper) == "S", "the keeper to be ready")
     script = gpud.popen(["sh", "-c", "gpuctl request; exit"])
     assert "is waiting" in line_from(script.stderr)
     submitted = gpud.gated("-n", 0)
@@ -53,4 +49,4 @@ def test_waiting_processes_need_no_file(gpud):
     assert (follower.wait(PATIENCE), awaiter.wait(PATIENCE)) == (0, 7)
     out, said = program.communicate("\n", timeout=PATIENCE)
     assert (out, "UsageError: cannot do that on the pool" in said) == ("True\n", True), said
-    gpud.ok("wait", web.submit("echo {task}\necho b")["job"])
+    gpud.ok("wait", web.job_of("echo {task}\necho b", as_sweep=True))
