@@ -88,7 +88,9 @@ def _gpus(value: Any) -> tuple[int, int | None]:
         return whole(value), None
     if len(value) not in (1, 2):
         raise Refusal(f"cannot use {value!r}", "give a number, or the least and the most, as in (2, 8)", "usage")
-    return count(value[0]), count(value[1]) if len(value) == 2 else None
+    least = count(value[0])
+    most = count(value[1]) if len(value) == 2 else None
+    return least, most
 
 
 def _size(value: Any) -> int:

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from gpuctl.cli.verbs import changing, helping, jobs, kernel, layout, machine, records, starting
+from gpuctl.client import options
 from gpuctl.protocol.wire import RELEASE
 
 app = typer.Typer(
@@ -65,7 +66,7 @@ VERBS: dict[str, Callable[..., None]] = {
     "metrics": machine.metrics,
     "help": helping.help_,
 }
-_TAKE_COMMAND = ("run", "submit", "exec")  # their options end at the command's first word
+_TAKE_COMMAND = (*options.TAKE_COMMAND, "exec")  # their options end at the command's first word
 
 for _name, _verb in VERBS.items():
     _settings = {"allow_interspersed_args": _name not in _TAKE_COMMAND}

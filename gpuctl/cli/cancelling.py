@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from gpuctl import terminal
 from gpuctl.cli import ids
-from gpuctl.client import connection
 from gpuctl.protocol.units import count, printable
 from gpuctl.protocol.wire import Refusal
 from gpuctl.remote import backends
@@ -59,9 +58,7 @@ def _by_id(refs: list[JobRef], force: bool) -> bool:
         try:
             job = ids.backend_of(ref).cancel(ref, force=force)
         except Refusal as refusal:
-            if isinstance(refusal, connection.Away) and ref.target is None:
-                raise
-            terminal.complain(refusal)
+            ids.complain_or_raise(refusal, ref.target)
             failed = True
             continue
         id = job["ref"]
@@ -95,9 +92,7 @@ def _give_back(refs: list[ids.BookingRef]) -> bool:
             before, _ = booking.fetch(ref)
             backends.find(ref.target).cancel_reservation(ref.number)
         except Refusal as refusal:
-            if isinstance(refusal, connection.Away) and ref.target is None:
-                raise
-            terminal.complain(refusal)
+            ids.complain_or_raise(refusal, ref.target)
             failed = True
             continue
         terminal.say(bookings_view.cancellation(before))

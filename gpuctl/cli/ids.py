@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpuctl import terminal
-from gpuctl.client import options
+from gpuctl.client import connection, options
 from gpuctl.protocol.units import comma_list, is_whole
 from gpuctl.protocol.wire import Refusal
 from gpuctl.remote import backends
@@ -75,6 +75,13 @@ def backend_of(ref: JobRef) -> Backend:
 
 def job(ref: JobRef) -> Job:
     return backend_of(ref).job(ref)
+
+
+def complain_or_raise(refusal: Refusal, target: str | None) -> None:
+    """For one id of several. The rest are still tried, unless it is this machine's daemon that is away."""
+    if isinstance(refusal, connection.Away) and target is None:
+        raise refusal
+    terminal.complain(refusal)
 
 
 def for_each(items: Sequence[T], work: Callable[[T], object]) -> None:

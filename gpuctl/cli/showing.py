@@ -43,7 +43,7 @@ def _job(ref: JobRef, json: bool) -> str:
     reply = backend.show(ref)
     job, found = reply["job"], _diagnosis(backend, reply["job"])
     if found is None:
-        return as_json(public(job)) if json else job_view.render(job, reply["now"], None)
+        return as_json(public(job)) if json else job_view.render(job, reply["now"])
     from gpuctl.views import failures as failures_view
 
     if json:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from gpuctl import terminal
 from gpuctl.cli import ids
-from gpuctl.client import connection
 from gpuctl.client.following import enclosing_job, look_again
 from gpuctl.client.job_request import JobRef
 from gpuctl.client.notes import warning
@@ -39,9 +38,7 @@ def _move(refs: list[JobRef], ask: Callable[[JobRef], Moved], follow: Callable[[
         try:
             reply = ask(ref)
         except Refusal as refusal:
-            if isinstance(refusal, connection.Away) and ref.target is None:
-                raise
-            terminal.complain(refusal)
+            ids.complain_or_raise(refusal, ref.target)
             status = max(status, 2 if refusal.code == "usage" else 1)
             continue
         for sentence in reply["warnings"]:

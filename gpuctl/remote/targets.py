@@ -63,11 +63,19 @@ def _timeout(value: object) -> float:
     return seconds
 
 
-_COMMON: dict[str, Reader] = {"slurm": boolean, "host": _host, "folder": _folder, "preamble": _preamble}
-_COMMON["timeout"] = _timeout
+_COMMON: dict[str, Reader] = {
+    "slurm": boolean,
+    "host": _host,
+    "folder": _folder,
+    "preamble": _preamble,
+    "timeout": _timeout,
+}
 _OF_HOSTS: dict[str, Reader] = {"hosts": _hosts, "gpuctl": text}
-_OF_SLURM: dict[str, Reader] = {"partition": text, "account": text}
-_OF_SLURM["slurm_args"] = listed(lambda value: options.slurm_argument(text(value)), '["--qos=high"]')
+_OF_SLURM: dict[str, Reader] = {
+    "partition": text,
+    "account": text,
+    "slurm_args": listed(lambda value: options.slurm_argument(text(value)), '["--qos=high"]'),
+}
 
 
 def _read(file: Section, name: str) -> Target:
@@ -140,7 +148,7 @@ def one_cluster(names: list[str]) -> str | None:
 
 
 def members(target: Target) -> list[Target]:
-    """The hosts of a pool, or any other target alone."""
+    """The hosts of a pool."""
     found = []
     for name in target.hosts:
         if (member := find(name)).slurm or member.hosts:
@@ -149,4 +157,4 @@ def members(target: Target) -> list[Target]:
         # Two pools may share a host, and each has its own folder and preamble for it.
         own = name in _named() or target.name not in _named()
         found.append(member if own else replace(target, name=name, host=name, hosts=()))
-    return found or [target]
+    return found

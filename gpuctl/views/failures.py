@@ -39,8 +39,10 @@ def render(job: Job, diagnosis: Diagnosis, width: int) -> list[str]:
         lines += ["", f"{len(group.runs):>4}  {group.cause.title}", *wrap(_members(job, group), width, 6)]
         if alike := params_text(shared_params(group)):
             lines += wrap(f"all with {alike}" if len(group.runs) > 1 else f"with {alike}", width, 6)
-        lines += wrap(group.advice, width, 6) if group.advice else []
-        lines += ["      " + command_line(group.command)] if group.command else []
+        if group.advice:
+            lines += wrap(group.advice, width, 6)
+        if group.command:
+            lines.append("      " + command_line(group.command))
     remarks = []
     if rest := diagnosis.groups[MAX_GROUPS:]:
         tasks = count(sum(len(group.runs) for group in rest), "more task")

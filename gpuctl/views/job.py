@@ -106,7 +106,8 @@ def _limits_of_sweep(job: Job) -> str | None:
     return ", ".join(parts) or None
 
 
-def _retry_of(job: Job) -> str | None:
+def retry_of(job: Job) -> str | None:
+    """The id of the job, or of the task, that this one runs again."""
     earlier = job.get("retry_of")
     return str(JobRef(earlier, job["task"], job.get("target"))) if earlier else None
 
@@ -143,7 +144,7 @@ def facts(job: Job, now: float) -> list[list[str]]:
         "after": commas(id_beside(job, id) for id in job["after"]) or None,
         "after any": commas(id_beside(job, id) for id in job["after_any"]) or None,
         "script" if is_of_script else "command": command_line(job["command"]),
-        "retry of": _retry_of(job),
+        "retry of": retry_of(job),
         "retried as": commas(id_beside(job, id) for id in job.get("retried_as", ())) or None,
         "pid": job["pid"],
         "folder": job["cwd"],

@@ -118,7 +118,7 @@ def report_csv(rows: list[Row], by: str) -> str:
     return _csv(columns, [row | _usage(row) | _last_hours(row) for row in report_rows(rows)])
 
 
-def report_table(rows: list[Row], by: str, width: int | None = None) -> str:
+def report_table(rows: list[Row], by: str, width: int | None) -> str:
     """If it is wider than `width`, the first of two labels leaves the rows and heads their groups."""
     labels = _labels(by)
     heads = ["JOBS", "GPU-H", "USED", "KWH", "GPU MEM", "RAM", "WAIT", "LONGEST", "IDLE", "UNLEASED", "SUSPENDED"]

@@ -67,7 +67,6 @@ def _actions(job: Job) -> list[str]:
 
 
 def row(job: Job) -> Message:
-    retry_of = job.get("retry_of")
     return {
         **_picked(job, _AS_THEY_ARE),
         "place_is_guess": job.get("place_is_guess", False),
@@ -84,7 +83,7 @@ def row(job: Job) -> Message:
         "wanted": job["demand"]["gpus"],
         "progress": job["tasks"] and progress(job["tasks"]),
         "use": gpu_use(job),
-        "retry_of": retry_of and str(JobRef(retry_of, job["task"], job.get("target"))),
+        "retry_of": job_view.retry_of(job),
         "retried_as": [id_beside(job, id) for id in job.get("retried_as", ())],
     }
 

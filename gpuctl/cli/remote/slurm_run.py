@@ -68,7 +68,8 @@ def run(entry: Cluster, verb: str, request: JobRequest) -> NoReturn:
     shell.must(store, "write the job's script")
 
     def signalling(number: int | None) -> str:
-        how, ends = f"--signal={number}" if number else "", number not in (signal.SIGUSR1, signal.SIGUSR2)
+        how = f"--signal={number}" if number else ""
+        ends = number not in (signal.SIGUSR1, signal.SIGUSR2)
         programs = {name: shell.slurm(name) for name in ("squeue", "scancel")}
         return _SIGNAL.format(tag=tag, how=how, ends=str(ends).lower(), file=quote(path), **programs)
 

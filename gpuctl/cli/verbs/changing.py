@@ -63,7 +63,8 @@ def update(
         raise Refusal("cannot both hold a job and let it go", "give --hold or --unhold", "usage")
     values = options.read_options(changes.OF_UPDATE, given)
     limit, priority = values.pop("time", None), values.pop("priority", None)
-    held, kept = hold if hold or unhold else None, None if keep is None else parse_time(keep)
+    held = hold if hold or unhold else None
+    kept = None if keep is None else parse_time(keep)
     if len(refs) > 1:  # the parts of one sweep, of which some may have ended
         refs = [ref for ref in refs if not job_ids.job(ref)["ended"]] or refs[:1]
 

@@ -75,9 +75,8 @@ def history_(
     def newest(backend: Backend, most: int | None) -> Iterable[Job]:
         whose = backend.limits(None)["user"] if mine else user
         is_filtered = failed or name is not None
-        return islice(
-            filter(is_wanted, history.ended(backend, whose, start, tasks, None if is_filtered else most)), most
-        )
+        ended = history.ended(backend, whose, start, tasks, None if is_filtered else most)
+        return islice(filter(is_wanted, ended), most)
 
     is_cut = False
     if id is not None:

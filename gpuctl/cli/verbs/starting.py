@@ -1,4 +1,4 @@
-"""The verbs of the options table, which also have a short path, and the others that give a process GPUs."""
+"""The verbs that give a process GPUs, and `release` and `ls`."""
 
 from typing import Annotated, Any
 

@@ -120,15 +120,14 @@ class Shell:
                 raise
         return Result(int(status), out, said)
 
-    def must(self, script: str, what: str) -> bytes:
+    def must(self, script: str, what: str) -> None:
         """As `run`, but a failure is raised, with the words of the program that failed."""
         if (result := self.run(script)).status:
             hint = "those are its words; the cluster's manual or its admins can say more"
             raise Refusal(f"cannot {what} on {self.target.name}: {one_line(result.said)}", hint)
-        return result.out
 
     def at_exit(self, script: str) -> None:
         """Have the shell run this when the connection ends, even if gpuctl is killed."""
-        trap = shlex.quote(f"{{ {script}\n}} >/dev/null 2>&1") if script else "-"
+        trap = shlex.quote(f"{{ {script}\n}} >/dev/null 2>&1")
         with self._lock:
             self.session.write(os.fsencode(f"trap {trap} EXIT\n"), time.monotonic() + self.target.timeout)

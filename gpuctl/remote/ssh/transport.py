@@ -26,14 +26,6 @@ _NEEDS_A_PERSON = ("Permission denied", "Host key verification failed", "Too man
 _FULL = "Session open refused by peer"  # the shared connection has reached sshd's MaxSessions
 
 
-class Unreachable(connection.Down):
-    """No request has reached the target."""
-
-
-class Lost(connection.Unanswered):
-    """The connection failed after a request was sent."""
-
-
 def _sockets() -> str | None:
     """A folder for shared connections, which no one else can enter."""
     folder = os.path.join(os.environ.get("XDG_RUNTIME_DIR") or "/tmp", f"gpud-ssh-{os.geteuid()}")
@@ -128,7 +120,7 @@ def _retire(target: Target) -> None:
 
 def _silent(target: Target) -> Refusal:
     hint = "see whether it is up; a slow one can be given a longer timeout in targets.toml"
-    return Unreachable(f"cannot reach {target.name}: no answer within {format_time(target.timeout)}", hint)
+    return connection.Down(f"cannot reach {target.name}: no answer within {format_time(target.timeout)}", hint)
 
 
 def _last_words(said: bytes) -> str:
@@ -144,7 +136,8 @@ def not_connected(target: Target, log: int) -> Refusal:
     """Why ssh did not start its program, from the messages that it wrote to the open file `log`."""
     name, host, said = target.name, target.host, _last_words(_tail(log))
     if not any(words in said for words in _NEEDS_A_PERSON):
-        return Unreachable(f"cannot reach {name}: {said}", f"try `ssh {host}`, and check the name against targets.toml")
+        hint = f"try `ssh {host}`, and check the name against targets.toml"
+        return connection.Down(f"cannot reach {name}: {said}", hint)
     if _FULL in readable(_tail(log)):
         why = f"cannot log in to {name} again, and the shared connection has all the sessions that sshd allows: {said}"
         return Refusal(why, "use `gpuctl submit`, log in with a key, or ask an admin to raise MaxSessions", "full")
@@ -245,7 +238,8 @@ class Session:
         return before
 
     def _lost(self, why: str) -> Refusal:
-        return Lost(f"lost the connection to {self.target.name}: {why}", f"try `ssh {self.target.host}`")
+        hint = f"try `ssh {self.target.host}`"
+        return connection.Unanswered(f"lost the connection to {self.target.name}: {why}", hint)
 
     def _ended(self) -> Refusal:
         with suppress(subprocess.TimeoutExpired):

@@ -38,7 +38,8 @@ def book(form: Message, host: Host) -> Message:
     if ids and values.get("gpus", len(ids)) != len(ids):
         raise Refusal("cannot use both --gpus and --gpu-ids", "leave one of them empty", "usage")
     if "maintenance" not in values:
-        terms.gpus, terms.gpu_ids = len(ids) if ids else values.get("gpus"), ids
+        terms.gpus = len(ids) if ids else values.get("gpus")
+        terms.gpu_ids = ids
         booking = host.backend.reserve(terms, values.get("user"))["reservation"]
     elif ids and "user" not in values:
         booking = host.backend.plan_maintenance(ids, terms, every=False)["reservation"]

@@ -20,7 +20,8 @@ class Ended:
 
     def latest(self, mine: bool, skip: int, host: Host) -> list[Message]:
         """Enough rows for the page that leaves out `skip`, and one more to tell whether another follows."""
-        user, number = host.user if mine else None, skip + PAGE + 1
+        user = host.user if mine else None
+        number = skip + PAGE + 1
         floor = self._floors.pop((host, mine, skip), None)
         found = _search(host, user, number, floor)
         if floor is not None and len(found) < number:  # the history has forgotten some

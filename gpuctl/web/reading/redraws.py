@@ -49,7 +49,9 @@ def _strokes(data: bytes) -> list[_Stroke]:
         stroke = _Stroke(text, row, at_edge)
         strokes.append(stroke)
         if measured := at_edge and _measure(text):
-            stroke.covers, beneath = math.inf if measured[1] else measured[0], showing[row]
+            width, erases = measured
+            stroke.covers = math.inf if erases else width
+            beneath = showing[row]
             while beneath and beneath[-1].covers <= stroke.covers:
                 beneath.pop().seen = False
             beneath.append(stroke)

@@ -6,7 +6,12 @@ const pad = (number) => String(number).padStart(2, "0");
 export const size = (bytes) => (bytes === null ? "?" : `${(bytes / GIB).toFixed(1)}G`);
 export const percent = (part) => (part === null ? "?" : `${Math.round(100 * part)}%`);
 export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-export const hours = (seconds) => (seconds / 3600).toFixed(seconds < 3600 ? 2 : seconds < 360000 ? 1 : 0);
+
+export function hours(seconds) {
+  const number = seconds / 3600;
+  if (number < 1) return number.toFixed(2);
+  return number.toFixed(number < 100 ? 1 : 0);
+}
 
 export function duration(seconds) {
   const s = Math.max(0, Math.floor(seconds));

@@ -5,7 +5,12 @@ import { h, heading, update } from "./dom.js";
 import { Screen } from "./screen.js";
 
 const MAX_LINES = 2500;
-const bytes = (n) => (n < 2 ** 10 ? `${n} bytes` : n < 2 ** 20 ? `${(n / 2 ** 10).toFixed(1)}K` : `${(n / 2 ** 20).toFixed(1)}M`);
+const [KIB, MIB] = [2 ** 10, 2 ** 20];
+
+function bytes(number) {
+  if (number < KIB) return `${number} bytes`;
+  return number < MIB ? `${(number / KIB).toFixed(1)}K` : `${(number / MIB).toFixed(1)}M`;
+}
 
 function whyNoLog(job, wasThere) {
   if (wasThere || (job.ended && job.started)) return `There is no log at ${job.log}. It may have been moved or deleted.`;
