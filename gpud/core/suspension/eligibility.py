@@ -48,7 +48,9 @@ def of_site(table: Table) -> Obstacle | None:
 def of_gpu(table: Table, uuid: str) -> Obstacle | None:
     if obstacle := of_site(table):
         return obstacle
-    gpu, sample = table.state.gpus[uuid], table.samples.get(uuid)
+    gpu, sample = table.state.gpus.get(uuid), table.samples.get(uuid)
+    if gpu is None:  # a suspended job has no claim on its GPU, so one that vanishes is forgotten
+        return Obstacle("the driver no longer lists its GPU")
     if sample is None or sample.fault or uuid in table.state.out_of_service.faults:
         return Obstacle(f"GPU {gpu.label} is faulty")
     if gpu.parent or sample.mig:
