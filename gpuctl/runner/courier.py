@@ -38,6 +38,7 @@ _HEADLINES = {"done": "is done", "failed": "failed", "timeout": "ran out of time
 
 
 def main(order: Message) -> None:
+    """Everyone can read a job's events, so the reason for a failure names no webhook and no recipient."""
     try:
         if "news" in order:
             _send_news(order)
@@ -45,8 +46,12 @@ def main(order: Message) -> None:
             _notify(order)
     except urllib.error.HTTPError as error:
         sys.exit(f"the server answered {error.code}")
+    except smtplib.SMTPRecipientsRefused as error:
+        codes = sorted({str(code) for code, _ in error.recipients.values()})
+        sys.exit(f"the relay refused every address, with {' and '.join(codes)}")
+    except subprocess.TimeoutExpired as error:
+        sys.exit(f"{order['sendmail']} did not finish in {error.timeout:.0f}s")
     except (OSError, ValueError, http.client.HTTPException) as error:
-        # Everyone can read a job's events, and a webhook's address is a secret.
         cause = getattr(error, "reason", error)
         said = str(error) if isinstance(error, smtplib.SMTPException) else getattr(cause, "strerror", None)
         sys.exit(said or type(cause).__name__)

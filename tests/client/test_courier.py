@@ -9,8 +9,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import msgpack
 import pytest
+from aiosmtpd.controller import Controller
 
-from tests.support.harness import PATIENCE
+from tests.support.harness import PATIENCE, free_port
 
 # Several orders go to one Python, which forks for each, as the imports take most of a delivery's time.
 DELIVER = """
@@ -51,8 +52,8 @@ def proxy():
         server.shutdown()
 
 
-def deliver(orders):
-    argv = [sys.executable, "-c", DELIVER]
+def deliver(orders, program=DELIVER):
+    argv = [sys.executable, "-c", program]
     return subprocess.run(argv, input=msgpack.packb(orders), capture_output=True, timeout=PATIENCE).stderr.decode()
 
 
@@ -149,3 +150,32 @@ def test_mail_for_a_directorys_user_goes_to_their_address(gpud, order):
     said = deliver([*(letter(user, domain) for user, domain, _, _ in cases), letter("AD\\root", None)])
     assert (gpud.folder / "mail").read_text() == "".join(f"{to}\nFrom: {own}\nTo: {to}\n" for _, _, to, own in cases)
     assert said.startswith("root is another account's mailbox")
+
+
+def to_a_private_address(order):
+    contact = {"mail": ["private@example.org"], "webhook": None, "environment": {}}
+    return order | {"channel": "mail", "payload": msgpack.packb({"contact": contact})}
+
+
+def test_a_sendmail_that_hangs_is_named_and_the_recipient_is_not(gpud, order):
+    sendmail = gpud.folder / "sendmail"
+    sendmail.write_text("#!/bin/sh\nexec sleep 600\n")
+    sendmail.chmod(0o755)
+    impatient = "from gpuctl.runner import courier\ncourier.ANSWER_SECONDS = 0.5" + DELIVER
+    said = deliver([to_a_private_address(order) | {"sendmail": str(sendmail)}], impatient)
+    assert said == f"{sendmail} did not finish in 1s\n"
+
+
+def test_an_address_that_the_relay_refuses_is_not_named(order):
+    class Refusing:
+        async def handle_RCPT(self, server, session, envelope, address, options):
+            return f"550 no mailbox {address}"
+
+    port = free_port()
+    relay = Controller(Refusing(), hostname="127.0.0.1", port=port)
+    relay.start()
+    try:
+        said = deliver([to_a_private_address(order) | {"smtp": ["127.0.0.1", port]}])
+    finally:
+        relay.stop()
+    assert said == "the relay refused every address, with 550\n"

@@ -46,6 +46,11 @@ def need_program(name):
     need(shutil.which(name), name)
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 def until(condition, what="the condition"):
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):

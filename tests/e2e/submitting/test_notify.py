@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from aiosmtpd.controller import Controller
 
-from tests.support.harness import PATIENCE, as_user, finish, need_root, until
+from tests.support.harness import PATIENCE, as_user, finish, free_port, need_root, until
 
 HOST = os.uname().nodename
 
@@ -40,8 +40,7 @@ def closed_port():
 
 @pytest.fixture
 def inbox(gpud):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     server = Controller(Inbox(), hostname="127.0.0.1", port=port, ready_timeout=PATIENCE)
     server.start()
     gpud.settings |= {"smtp": f"127.0.0.1:{port}", "mail_domain": "lab.example"}
