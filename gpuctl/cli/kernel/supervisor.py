@@ -34,6 +34,7 @@ from gpuctl.cli.kernel.line import Event, Line
 from gpuctl.client import connection, options
 from gpuctl.client.daemons import LocalBackend
 from gpuctl.client.job_request import JobRef, JobRequest
+from gpuctl.protocol import syscalls
 from gpuctl.protocol.replies import Job
 from gpuctl.protocol.units import commas, shorten, valid_text
 from gpuctl.protocol.wire import Refusal
@@ -119,7 +120,7 @@ def _watch_front_end() -> list[int]:
     if not pid.isdecimal() or int(pid) <= 1:
         return []
     try:
-        return [os.pidfd_open(int(pid))]
+        return [syscalls.pidfd_open(int(pid))]
     except ProcessLookupError:
         raise Refusal(f"cannot start a kernel: its front end (pid {pid}) has gone", "start it again") from None
 
@@ -129,7 +130,7 @@ class Supervisor:
         self._front_end = _watch_front_end()
         self._relay_process, self._relay = _start_relay(request.command[0], connection_file, inner_file)
         self._run_pid, self._run = kernel_job.start(request, suspend_if_possible, self._relay)
-        self._run_exit = [os.pidfd_open(self._run_pid)]  # empty once it has exited
+        self._run_exit = [syscalls.pidfd_open(self._run_pid)]  # empty once it has exited
         self._backend = LocalBackend(patience=0, timeout=REPLY_SECONDS)
         self._ref: JobRef | None = None  # once the job has started
         self._is_refused = False

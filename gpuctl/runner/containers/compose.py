@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 from gpuctl.client import programs
+from gpuctl.protocol import syscalls
 from gpuctl.protocol.units import commas
 from gpuctl.protocol.wire import Refusal
 from gpuctl.runner.containers import dockerd, existing, services, words
@@ -126,7 +127,8 @@ def _review_running(project: str, running: dict[str, str]) -> set[str]:
 
 def _with_only_file(options: list[Option], project: dict[str, Any]) -> list[Option]:
     """The file is in memory, since it may hold secrets and nothing would remove it."""
-    fd = os.memfd_create("compose.json", 0)
+    fd = syscalls.memfd_create("compose.json")
+    os.set_inheritable(fd, True)
     with open(fd, "w", encoding="utf-8", closefd=False) as file:
         json.dump(project, file, ensure_ascii=False)
     kept = [option for option in options if option.name not in _FILES]

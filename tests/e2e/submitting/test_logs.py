@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuctl.client import logfile
+from gpuctl.protocol import syscalls
 from tests.support.harness import GPUCTL, PATIENCE, assert_refused, finish, line_from, need_program, until
 
 
@@ -47,7 +48,7 @@ def test_a_log_that_is_emptied_is_followed_from_its_new_start(gpud):
 
 @given(st.lists(st.sampled_from([b"a", b"\n", b"\r"])).map(b"".join), st.integers(0, 5), st.integers(1, 4))
 def test_the_last_lines_are_those_of_tail(data, lines, block):
-    with pytest.MonkeyPatch.context() as patch, open(os.memfd_create("log"), "w+b", buffering=0) as log:
+    with pytest.MonkeyPatch.context() as patch, open(syscalls.memfd_create("log"), "w+b", buffering=0) as log:
         patch.setattr(logfile, "BLOCK", block)
         log.write(data)
         start = logfile.start_of_last(log, lines)
