@@ -72,16 +72,21 @@ def history_(
     def is_wanted(job: Job) -> bool:
         return history.is_named(job, name) and (has_failed(job) or not failed)
 
+    def whose(backend: Backend) -> str | None:
+        return backend.limits(None)["user"] if mine else user
+
     def newest(backend: Backend, most: int | None) -> Iterable[Job]:
-        whose = backend.limits(None)["user"] if mine else user
         is_filtered = failed or name is not None
-        ended = history.ended(backend, whose, start, tasks, None if is_filtered else most)
+        ended = history.ended(backend, whose(backend), start, tasks, None if is_filtered else most)
         return islice(filter(is_wanted, ended), most)
 
     is_cut = False
     if id is not None:
-        jobs = [job for ref in job_ids.refs([id], on) for job in _ended_parts(ref, failed) if is_wanted(job)]
-        jobs = [job for job in jobs if (job["ended"] or 0) >= (start or 0) and user in (None, job["user"])]
+        jobs = []
+        for ref in job_ids.refs([id], on):
+            owner = whose(job_ids.backend_of(ref))
+            jobs += [job for job in _ended_parts(ref, failed) if is_wanted(job) and owner in (None, job["user"])]
+        jobs = [job for job in jobs if (job["ended"] or 0) >= (start or 0)]
     else:
         most = None if since or json or csv else HISTORY_CUT + 1
         found = _jobs_of_each_host(on, lambda backend: newest(backend, most))

@@ -89,7 +89,7 @@ def _remedy(backend: Backend, cause: Cause, run: Job) -> tuple[list[str], str | 
 
 
 def _size(size: int) -> str:
-    return f"{size // GIB}G" if size >= GIB else f"{math.ceil(size / MIB)}M"
+    return f"{size // GIB}G" if size % GIB == 0 else f"{math.ceil(size / MIB)}M"
 
 
 def _more_gpu_memory(backend: Backend, run: Job) -> int | None:

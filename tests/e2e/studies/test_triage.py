@@ -4,6 +4,8 @@ import json
 import shlex
 import subprocess
 
+import pytest
+
 from tests.support.harness import assert_refused, need_program, until
 
 FAIL_UNLESS_MENDED = """
@@ -54,6 +56,13 @@ def test_retries_are_remembered_through_a_restart_and_add_up(gpud):
     assert "3 tasks did not succeed: 3 mended by a retry" in gpud.ok("show", sweep)
     assert_refused(gpud.ctl("retry", sweep, "--with-dependants"), 1, "nothing of it is left")
     assert "has been retried with success already" in gpud.ctl("retry", sweep).stderr
+
+
+@pytest.mark.parametrize(("had", "twice"), [("1000M", "2000M"), ("1536M", "3G")])
+def test_the_remedy_for_a_share_is_twice_its_size(gpud, had, twice):
+    id = gpud.start(1).submit("--share", "--gpu-mem", had, "sh", "-c", OOM_ONCE)
+    gpud.await_state(id, "failed")
+    assert f"--gpu-mem {twice}" in gpud.ok("show", id)
 
 
 def test_a_dependant_of_a_sweep_that_is_mended_as_it_runs_is_not_forgotten(gpud):

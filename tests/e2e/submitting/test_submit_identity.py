@@ -68,6 +68,13 @@ def test_log_and_environment_are_the_owners_alone(shared):
     assert json.loads(shared.ok("show", id, "--json", user=BOB))["log"] is None
 
 
+def test_history_of_one_job_heeds_mine(shared):
+    id = start(shared).submit("-o", "/dev/null", "true", user=ALICE)
+    shared.ok("wait", id)
+    listed = [json.loads(shared.ok("history", id, "--mine", "--json", user=user))["jobs"] for user in (ALICE, BOB)]
+    assert [len(jobs) for jobs in listed] == [1, 0]
+
+
 def test_not_even_an_admin_gets_the_environment_or_the_errors_in_a_log(shared):
     id = start(shared).submit("-o", "home/log", "sh", "-c", "echo KeyError: $((6 * 7))secret; exit 1", user=ALICE)
     shared.await_state(id, "failed")
