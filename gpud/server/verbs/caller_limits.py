@@ -23,11 +23,11 @@ async def names_for_limits(call: Call, name: str) -> tuple[str, tuple[str, ...]]
     try:
         user = await _name_for_limits(call, name)
         gids = {group: await accounts.last_group_id(group, PATIENCE) for group in policy.group_limits}
+        missing = [group for group, gid in gids.items() if gid is None]
+        if missing and not await accounts.all_have_names(call.connection.peer.gids, PATIENCE):
+            raise _unknown_limits(f"the group {missing[0]} cannot be looked up, nor can one of yours")
     except TimeoutError:
         raise _unknown_limits("the look-up of accounts does not answer") from None
-    missing = [group for group, gid in gids.items() if gid is None]
-    if missing and not await accounts.all_have_names(call.connection.peer.gids, PATIENCE):
-        raise _unknown_limits(f"the group {missing[0]} cannot be looked up, nor can one of yours")
     return user, tuple(group for group, gid in gids.items() if gid in call.connection.peer.gids)
 
 
