@@ -2,13 +2,11 @@
 
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 from benchmarks import past, peers, rounds, scale, snapshots
-from benchmarks.rig import GPUS, Rig
-from tests.cluster import slurm
-from tests.cluster.lab import ROOT, Lab
+from benchmarks.rig import Rig, disk_folder, slurm_lab
+from tests.cluster.lab import ROOT
 
 MEASURES = {
     "start": peers.start,
@@ -22,7 +20,7 @@ MEASURES = {
     "history": past.history,
     "ls": peers.listing,  # last, since Slurm is busy for a while afterwards
 }
-WITHOUT_LAB = {"snapshots": snapshots.snapshots}
+OUTSIDE_THE_LAB = {"snapshots": snapshots.snapshots, "json": peers.json_listing}
 
 
 def main(names):
@@ -32,26 +30,19 @@ def main(names):
             with Rig(Path(names[1], name)) as rig:
                 MEASURES[name](rig)
         return 0
-    known = [*WITHOUT_LAB, *MEASURES]
+    known = [*OUTSIDE_THE_LAB, *MEASURES]
     if set(names) - set(known):
         return "choose among " + ", ".join(known)
     names = names or known
     for name in names:
-        if name in WITHOUT_LAB:
-            WITHOUT_LAB[name]()
+        if name in OUTSIDE_THE_LAB:
+            OUTSIDE_THE_LAB[name]()
     names = [name for name in names if name in MEASURES]
     if not names:
         return 0
-    # The lab's own folders are in memory, where a sync would cost nothing.
-    with tempfile.TemporaryDirectory(prefix="gpud-bench-", dir="/var/cache") as folder:
-        Path(folder).chmod(0o755)
-        lab = Lab()
-        try:
-            slurm.start(lab, settings="MaxJobCount=50000\n", nodes={"n3": "h100"}, gpus=GPUS)
-            inside = [sys.executable, "-um", "benchmarks", "--inside", folder, *names]
-            return lab.start(inside, cwd=ROOT, stdout=None, stderr=None).wait()
-        finally:
-            lab.close()
+    with disk_folder() as folder, slurm_lab() as lab:
+        inside = [sys.executable, "-um", "benchmarks", "--inside", folder, *names]
+        return lab.start(inside, cwd=ROOT, stdout=None, stderr=None).wait()
 
 
 sys.exit(main(sys.argv[1:]))

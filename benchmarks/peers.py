@@ -1,5 +1,6 @@
 """The measures that Slurm and task-spooler can be put to as well."""
 
+import json
 import os
 import subprocess
 import sys
@@ -8,10 +9,13 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.rig import GPUS, interleaved, report, spawn, submit, timed
+from benchmarks.rig import GPUS, Rig, disk_folder, interleaved, report, slurm_lab, spawn, submit, timed
+from tests.cluster import slurm
 from tests.support.harness import Wire
 
 TASKS, QUEUED, CHAIN = 1000, 10_000, 8
+FILL_SLURM = f"""sbatch --gres=gpu:{GPUS} --wrap 'sleep 9999' &&
+    seq {QUEUED} | xargs -P 2 -I N sbatch --gres=gpu:1 --wrap 'train N'"""
 
 
 def spooler(rig, slots):
@@ -91,16 +95,19 @@ def verbs(rig):
     report("The verbs that follow a job", rig.as_user(measure), "gpuctl ls")
 
 
+def _fill_gpud(gpud):
+    with Wire(gpud.socket) as wire:
+        gpud.await_state(submit(wire, 0, (b"sleep", b"9999"), gpus=GPUS), "running")
+        for number in range(QUEUED):
+            submit(wire, number, (b"python", b"train.py", b"--seed=%d" % number))
+
+
 def listing(rig):
     gpud = rig.gpud()
 
     def measure():
-        with Wire(gpud.socket) as wire:
-            gpud.await_state(submit(wire, 0, (b"sleep", b"9999"), gpus=GPUS), "running")
-            for number in range(QUEUED):
-                submit(wire, number, (b"python", b"train.py", b"--seed=%d" % number))
-        timed(["sbatch", f"--gres=gpu:{GPUS}", "--wrap", "sleep 9999"], gpud.env)
-        timed(["sh", "-c", f"seq {QUEUED} | xargs -P 2 -I N sbatch --gres=gpu:1 --wrap 'train N'"], gpud.env)
+        _fill_gpud(gpud)
+        timed(["sh", "-c", FILL_SLURM], gpud.env)
         commands = ("squeue", "gpuctl ls", "gpuctl ls --json")
         medians = interleaved({command: partial(timed, command, gpud.env) for command in commands}, 15)
         assert gpud.call("stats")["ok"]["waiting"]["alice"]["jobs"] == QUEUED
@@ -108,3 +115,18 @@ def listing(rig):
         return medians
 
     report(f"Listing {QUEUED} queued jobs", rig.as_user(measure), "squeue")
+
+
+def json_listing():
+    """Slurm 24.11 has a lab of its own, with no gpud in it. Both rivals are started from outside that, as root."""
+    with slurm_lab(slurm.debian13()) as lab, disk_folder() as folder, Rig(folder) as rig:
+        gpud = rig.gpud()
+        _fill_gpud(gpud)
+        lab.ok(FILL_SLURM, user="alice", patience=1800)
+        assert len(json.loads(lab.ok("squeue --json", patience=300))["jobs"]) == QUEUED + 1
+        steps = {
+            "entering the lab": partial(timed, lab.command(["true"], None, None), gpud.env),
+            "squeue --json": partial(timed, lab.command(["squeue", "--json"], None, None), gpud.env),
+            "gpuctl ls --json": partial(timed, "gpuctl ls --json", gpud.env),
+        }
+        report(f"Listing {QUEUED} queued jobs as JSON, beside Slurm 24.11", interleaved(steps, 7), "squeue --json")

@@ -4,18 +4,37 @@ import os
 import pickle
 import shutil
 import statistics
+import tempfile
 import time
 import traceback
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgpack
 
-from tests.cluster.lab import UIDS
+from tests.cluster import slurm
+from tests.cluster.lab import UIDS, Lab
 from tests.support import driver
 from tests.support.harness import Gpud
 
 GPUS = 8
 QUIET = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
+
+
+@contextmanager
+def slurm_lab(image=None):
+    """A Slurm with one node, which has as many GPUs as gpud."""
+    with closing(Lab(image)) as lab:
+        slurm.start(lab, settings="MaxJobCount=50000\n", nodes={"n3": "h100"}, gpus=GPUS)
+        yield lab
+
+
+@contextmanager
+def disk_folder():
+    """A lab's own folders are in memory, where a sync would cost nothing."""
+    with tempfile.TemporaryDirectory(prefix="gpud-bench-", dir="/var/cache") as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)
 
 
 class Rig:
