@@ -5,7 +5,7 @@ from __future__ import annotations
 from gpuctl import terminal
 from gpuctl.cli import ids
 from gpuctl.protocol.units import count, printable
-from gpuctl.protocol.wire import Refusal
+from gpuctl.protocol.wire import MAX_CANCELLED, Refusal
 from gpuctl.remote import backends
 from gpuctl.views import text
 
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from gpuctl.client.job_request import JobRef
     from gpuctl.protocol.replies import Job
 
-BATCH = 1000
 _UNKEPT = ", but gpud cannot write its journal, and forgets this if it restarts before it can"
 
 
@@ -123,8 +122,8 @@ def _all_of(backend: Backend, user: str | None, *, queued: bool, name: str | Non
         return
     done, kept = 0, True
     unsaved: list[str] = []
-    for at in range(0, len(jobs), BATCH):
-        batch = [job["id"] for job in jobs[at : at + BATCH]]
+    for at in range(0, len(jobs), MAX_CANCELLED):
+        batch = [job["id"] for job in jobs[at : at + MAX_CANCELLED]]
         reply = backend.cancel_mine(batch, queued=queued, force=force, of_anyone=user is not None)
         done, kept = done + len(reply["jobs"]), reply["kept"]
         unsaved += reply.get("cannot_save", [])

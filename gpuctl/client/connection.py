@@ -44,7 +44,7 @@ class Missing(Away):
 
 
 class Down(Missing):
-    """The daemon fails as it starts. Each connection makes systemd try it again, so retry only seldom."""
+    """The daemon fails as it starts, or a host cannot be reached. Retry only seldom: each try is costly."""
 
 
 class Unanswered(Away):

@@ -155,10 +155,6 @@ def reports(jobs: Iterator[Job], groups: tuple[str, ...], since: float, until: f
     return {by: [rows[key] for key in sorted(rows)] for by, rows in tables.items()}
 
 
-def report(jobs: Iterator[Job], by: str, since: float, until: float) -> list[Row]:
-    return reports(jobs, (by,), since, until)[by]
-
-
 def with_unleased(rows: list[Row], spans: list[UnleasedSpan], by: str, since: float, until: float) -> list[Row]:
     """These rows with their unleased use, and new ones for use that has no job beside it.
 

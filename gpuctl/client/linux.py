@@ -14,6 +14,16 @@ def prctl(option: int, value: int) -> None:
     _ctypes.call_function(_ctypes.dlsym(_ctypes.dlopen(None), "prctl"), (option, value, 0, 0, 0))  # type: ignore[arg-type]
 
 
+def user_name() -> str:
+    """The number stands for a user who has no name."""
+    import pwd
+
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:
+        return str(os.geteuid())
+
+
 def read(path: str) -> bytes:
     """A file under /proc, or nothing if its process has gone."""
     try:

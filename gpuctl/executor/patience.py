@@ -7,9 +7,8 @@ from typing import Any
 from gpuctl.client import connection, following
 from gpuctl.client.daemons import LocalBackend
 from gpuctl.protocol.replies import Message
-from gpuctl.protocol.wire import Refusal
+from gpuctl.protocol.wire import MAX_CANCELLED, Refusal
 
-CANCEL_AT_ONCE = 1000  # the daemon's limit
 NO_FORECAST = 0.001  # as the `wait` of a `show`: the daemon then does not work out when the job will start
 _WARN_AFTER_SECONDS = 10.0
 
@@ -52,7 +51,7 @@ def cancel_all(backend: LocalBackend, ids: Sequence[int], *, only_queued: bool =
     """Returns those that it cancelled. The newest go first, so that none starts on the GPUs that another leaves."""
     newest_first = sorted(ids, reverse=True)
     cancelled: set[int] = set()
-    for at in range(0, len(ids), CANCEL_AT_ONCE):
-        reply = backend.cancel_mine(newest_first[at : at + CANCEL_AT_ONCE], queued=only_queued, force=False)
+    for at in range(0, len(ids), MAX_CANCELLED):
+        reply = backend.cancel_mine(newest_first[at : at + MAX_CANCELLED], queued=only_queued, force=False)
         cancelled.update(reply["jobs"])
     return cancelled

@@ -15,8 +15,6 @@ _ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROW
 _FRACTIONS = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "GPUD_MEMORY_FRACTION")
 _SIZES = ("CUPY_GPU_MEMORY_LIMIT", "GPUD_MEMORY_LIMIT")
 
-SHARE_VARIABLES = (*_ON_DEMAND, *_FRACTIONS, *_SIZES)
-
 
 def share_variables(share: int | None, gpu_memory: int) -> dict[str, str]:
     """`share` is the job's --gpu-mem. `gpu_memory` is the total that CUDA reports, or 0 if that is unknown."""

@@ -19,6 +19,7 @@ RELEASE = "0.4.0"  # the version of gpud and gpuctl
 VERSION = 1  # of the protocol
 MAX_REQUEST = 1 << 22
 FIRST_BYTE = b"\0"  # of every request, since its length is at most MAX_REQUEST
+MAX_CANCELLED = 1000  # jobs in one `cancel_mine`
 TIME_LIMIT_STATUS = 124
 # What the keeper of a submitted job writes to the daemon, a line each: the step that it is at, and why it gave up.
 STEP, LASTING = "step: ", "lasting: "  # the second is before a fault that no wait would mend

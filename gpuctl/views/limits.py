@@ -39,7 +39,7 @@ def _standing(limits: Limits) -> list[list[str]]:
     return [
         ["user", limits["user"] + (", an admin" if limits["is_admin"] else "")],
         ["holds", count(limits["gpus_held"], "GPU")],
-        ["has booked", _gpu_hours(limits["gpu_seconds_booked"])],
+        ["has booked", f"{_gpu_hours(limits['gpu_seconds_booked'])}, not counting what an admin booked"],
         ["recent use", f"{_gpu_hours(share['gpu_seconds'])}, {share['part']:.0%} of everyone's"],
         ["fair share", f"rank {share['rank']} of {share['users']}; rank 1 has used least"],
     ]

@@ -1,8 +1,6 @@
 """The machines that a page is about: this one, or those of `--on`."""
 
 import asyncio
-import os
-import pwd
 from collections.abc import Callable, Hashable
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -10,6 +8,7 @@ from typing import Any, TypeVar
 from gpuctl.client import connection
 from gpuctl.client.backend import Backend
 from gpuctl.client.daemons import DaemonBackend, LocalBackend
+from gpuctl.client.linux import user_name
 from gpuctl.protocol.replies import Limits, Message
 from gpuctl.protocol.wire import Refusal
 from gpuctl.remote import backends
@@ -20,13 +19,6 @@ REPLY_SECONDS = 4.0
 POOL_PATIENCE = 1.5  # for a slow host, before the others are shown without it
 
 T = TypeVar("T")
-
-
-def user_name() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return str(os.geteuid())
 
 
 def unless_too_old(ask: Callable[[], T]) -> T | None:

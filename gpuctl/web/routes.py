@@ -13,11 +13,12 @@ from aiohttp import web
 from gpuctl.client import following, options
 from gpuctl.client.backend import Change
 from gpuctl.client.job_request import JobRef
+from gpuctl.client.linux import user_name
 from gpuctl.protocol.replies import Message
 from gpuctl.web import inputs, shapes
 from gpuctl.web.acting import booking, folders, ordering, retrying, submit_form
 from gpuctl.web.cache import Cache
-from gpuctl.web.hosts import Host, Hosts, user_name
+from gpuctl.web.hosts import Host, Hosts
 from gpuctl.web.reading import ended, failures, logs, overview, tasks, timeline, usage
 
 POINTS, MAX_LOGS = 150, 50

@@ -18,12 +18,13 @@ from aiohttp.typedefs import Handler
 
 from gpuctl.client import connection
 from gpuctl.client.batch import submitting
+from gpuctl.client.linux import user_name
 from gpuctl.client.notes import Note, OnNote, warning
 from gpuctl.protocol.wire import MAX_SOCKET_PATH, Refusal
 from gpuctl.remote import backends
 from gpuctl.remote.parallel import at_once
 from gpuctl.web import guard, routes
-from gpuctl.web.hosts import Hosts, user_name
+from gpuctl.web.hosts import Hosts
 
 FIRST_PORT, PORTS = 8400, 400  # each user has the same one every time, if it is free
 MAX_BODY = 1 << 24

@@ -100,7 +100,7 @@ def overview(listing: Listing) -> Message:
     return {"now": listing["now"], "gpus": gpus, "jobs": rows, "more": listing["more"], "notes": notes}
 
 
-def whole_job(reply: Shown, line: str | None = None) -> Message:
+def whole_job(reply: Shown, line: str | None) -> Message:
     """`line` is the command of a task from a file, where the daemon does not know it yet."""
     job, shown = reply["job"], row(reply["job"])
     facts = {label: printable(text) for label, text in job_view.facts(job, reply["now"])}

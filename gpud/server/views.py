@@ -26,9 +26,7 @@ def host() -> str:
 
 def jobs(table: Table, chosen: list[Job], viewer: int, waits: Waits | None = None) -> Iterator[replies.Job]:
     """A sweep waits for whatever its next task does. The state may change while the views are being taken."""
-    waiters = {
-        job.id: _next_task(table, job).id for job in chosen if lifecycle.is_waiting(job) and not _is_made_up(job)
-    }
+    waiters = {job.id: _next_task(table, job).id for job in chosen if lifecycle.is_waiting(job) and not job.is_made_up}
     waits = waits or Waits(table, None, procfs.now())
     found = {wait.job.id: wait for wait in waits.of(set(waiters.values()))}
     changes = table.changes
@@ -38,7 +36,7 @@ def jobs(table: Table, chosen: list[Job], viewer: int, waits: Waits | None = Non
         share_views.add_to_job(view, table, job)
         if lifecycle.is_waiting(job) and (wait := found.get(waiters.get(job.id, 0))):
             _add_wait(view, wait if table.changes == changes else wait.as_guess())
-        elif job.live and _is_made_up(job):
+        elif job.live and job.is_made_up:
             view["reason"], view["reason_code"] = "earlier tasks of its sweep come first", "sweep"
         elif job.id in table.undying:
             view["reason"] = f"{job.reason}; {table.undying[job.id]}"
@@ -57,11 +55,6 @@ def waiting(wait: Wait) -> replies.Waiting:
     notice = replies.Waiting(job=wait.job.id, place=None, estimate=None, reason="")
     _add_wait(notice, wait)
     return mentions.to_wire(notice, "reason")
-
-
-def _is_made_up(job: Job) -> bool:
-    """Whether it stands for a task that has not become a job. See `Ledger.job`."""
-    return job.id == job.parent
 
 
 def _next_task(table: Table, job: Job) -> Job:

@@ -32,8 +32,12 @@ def job(*stints, waited=0, use=0.5):
     return {"user": "ada", "submitted": stints[0]["begun"] - waited, "stints": stints, **figures, **unknown}
 
 
+def report(jobs, by, since, until):
+    return history.reports(jobs, (by,), since, until)[by]
+
+
 def hours(jobs, by, since="2026-01-01", until="2027-01-01"):
-    return {row.period: row.gpu_seconds / HOUR for row in history.report(jobs, by, at(since), at(until))}
+    return {row.period: row.gpu_seconds / HOUR for row in report(jobs, by, at(since), at(until))}
 
 
 def test_a_job_is_split_at_local_midnights_even_when_the_clocks_change():
@@ -46,9 +50,9 @@ def test_a_job_is_split_at_local_midnights_even_when_the_clocks_change():
 
 def test_a_wait_counts_once_and_unknown_use_is_not_zero():
     stint = ("2026-05-01 23:00", "2026-05-02 01:00", [0])
-    first, second = history.report([job(stint, waited=60)], "day", 0, at("2027-01-01"))
+    first, second = report([job(stint, waited=60)], "day", 0, at("2027-01-01"))
     assert (first.waits, second.waits, second.gpu_seconds_used) == ([60], [], HOUR / 2)
-    (row,) = history.report([job(stint, use=None)], "user", 0, at("2027-01-01"))
+    (row,) = report([job(stint, use=None)], "user", 0, at("2027-01-01"))
     assert (row.gpu_seconds_used, row.energy) == (None, None)
 
 

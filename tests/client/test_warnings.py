@@ -1,7 +1,6 @@
 """What `run` and `submit` say of a command's words. They say it before they need the daemon."""
 
 import shlex
-import socket
 
 import pytest
 
@@ -126,8 +125,3 @@ def test_plain_sudo_leaves_the_job_only_where_pam_gives_it_a_session(folder):
         (folder / name).write_text(text)
     opened = [escapes.opens_session(name, (bytes(folder),)) for name in (b"debian", b"redhat", b"missing")]
     assert opened == [False, True, False]
-
-
-def test_the_hint_for_a_taken_metrics_port_is_not_another_exporters(gpud):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        assert "--listen 18935" in gpud.ctl("metrics", "--listen", taken.getsockname()[1]).stderr

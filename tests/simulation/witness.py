@@ -191,7 +191,6 @@ class Witness:
         tenure.succeeded = not tenure.signalled
         if self._world.host.daemon is None:
             order = tenure.order
-            self._world.trace.reached["succeeds unseen"] += 1
             self._world.trace.reached["succeeds unseen with a time limit"] += order.timed
             self._world.trace.reached["succeeds unseen while preemptible"] += order.demand.get("preemptible", False)
             self._world.trace.reached["succeeds unseen while idle"] += order.idles

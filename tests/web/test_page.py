@@ -196,7 +196,7 @@ def test_a_job_that_goes_on_for_its_containers_says_so(gpud, page):
     gpud.await_log(job, "attempt")
     reply = gpud.call("show", job=job, events=True)["ok"]
     reply["job"]["lingering"] = True
-    page.route(f"**/api/jobs/{job}?*", lambda route: route.fulfill(json=whole_job(reply)))
+    page.route(f"**/api/jobs/{job}?*", lambda route: route.fulfill(json=whole_job(reply, None)))
     visit(page, f"job/{job}")
     expect(page.get_by_role("heading", level=1)).to_contain_text("running, containers only")
     expect(page.locator(".reason")).to_have_text("its command has ended, and it goes on while its containers run")

@@ -7,7 +7,6 @@ loading typer takes ten times as long, and fish asks twice. Whatever goes wrong,
 from __future__ import annotations
 
 import os
-import pwd
 import re
 import shlex
 import signal
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from gpuctl import terminal
 from gpuctl.cli.words import scanning
+from gpuctl.client import linux
 from gpuctl.client.daemons import LocalBackend
 from gpuctl.protocol.units import printable, shorten
 from gpuctl.protocol.wire import Refusal
@@ -127,18 +127,11 @@ def _what_goes_there(words: list[str], begun: str) -> Callable[[LocalBackend], C
     return None
 
 
-def _own_name() -> str:
-    try:
-        return pwd.getpwuid(os.geteuid()).pw_name
-    except KeyError:
-        return str(os.geteuid())
-
-
 def _jobs(backend: LocalBackend, verb: str) -> Choices:
     """The caller's own, newest first, then `last`, then other people's if the verb can act on those."""
     own = backend.ls(mine=True, limit=MOST_WAITING, skip=0, fresh=False)["jobs"]
     if verb in _TAKE_ENDED:
-        own += backend.history(user=_own_name(), limit=MOST_ENDED)["jobs"]
+        own += backend.history(user=linux.user_name(), limit=MOST_ENDED)["jobs"]
     choices = _suitable(own, verb)
     if choices:
         choices["last"] = "your newest job"

@@ -520,6 +520,11 @@ class Job:
         return self.ended is None
 
     @property
+    def is_made_up(self) -> bool:
+        """Whether it only stands for a task that has not become a job, and so has its sweep's id."""
+        return self.id == self.parent
+
+    @property
     def gpus(self) -> tuple[LeasedGpu, ...]:
         """Those of its lease, or of its last one if it has ended. A job that is suspended has none."""
         return self.lease.holds if self.lease else ()

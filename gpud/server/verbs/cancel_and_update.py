@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gpuctl.protocol import replies
-from gpuctl.protocol.wire import Refusal
+from gpuctl.protocol.wire import MAX_CANCELLED, Refusal
 from gpud.core import events
 from gpud.core.jobs import cancellation
 from gpud.core.jobs.updates import Change
@@ -14,7 +14,6 @@ from gpud.server import views
 from gpud.server.verbs import intake, requests
 from gpud.server.verbs.context import Call
 
-MAX_AT_ONCE = 1000
 IN_ONE_STEP = 50
 
 
@@ -37,7 +36,7 @@ async def cancel(call: Call, request: requests.Cancel) -> replies.Cancelled:
     verdict = cancellation.on_request(f"cancelled by {await call.user()}")
     job = ledger.job(request.job, request.task)  # a task may have become a job meanwhile
     was_live = job.live
-    if job.id == job.parent and job.task is not None:
+    if job.is_made_up and job.task is not None:
         ledger.handle(events.CancelFutureTask(ledger.job(job.id), job.task, verdict))
         job = ledger.job(request.job, request.task)
     else:
@@ -54,8 +53,8 @@ async def cancel(call: Call, request: requests.Cancel) -> replies.Cancelled:
 async def cancel_mine(call: Call, request: requests.CancelMine) -> replies.CancelledMine:
     state = call.parts.table.state
     verdict = cancellation.on_request(f"cancelled by {await call.user()}")
-    if len(request.jobs) > MAX_AT_ONCE:
-        raise Refusal("cannot cancel so many at once", f"send {MAX_AT_ONCE} at a time", "usage")
+    if len(request.jobs) > MAX_CANCELLED:
+        raise Refusal("cannot cancel so many at once", f"send {MAX_CANCELLED} at a time", "usage")
     named = [job for id in request.jobs if (job := state.jobs.get(id))]
     if request.of_anyone and (others := next((job for job in named if job.spec.uid != call.uid), None)):
         await call.require_admin(f"cannot cancel the jobs of {others.spec.user}: they are not yours")

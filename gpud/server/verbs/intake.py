@@ -73,7 +73,7 @@ def spec(call: Call, request: requests.Ask | requests.Submit, kind: Kind, user: 
 def job_at(call: Call, ref: requests.Ref, verb: str) -> Job:
     """A job that exists by itself, as a task does not until it is nearly its turn."""
     job = call.parts.ledger.job(ref.job, ref.task)
-    if job.id == job.parent:
+    if job.is_made_up:
         raise Refusal(
             f"cannot {verb} task {job.marked_ref}: it is not in the queue yet", f"name its whole sweep, {job.id}"
         )

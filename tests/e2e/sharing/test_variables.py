@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gpuctl.protocol.shares import SHARE_VARIABLES, share_variables
+from gpuctl.protocol.shares import share_variables
 from gpuctl.protocol.units import GIB, MIB
 from tests.support.harness import finish
 
@@ -24,7 +24,7 @@ FOR_5G = ON_DEMAND | {
 def of_shares(output):
     """The share's variables among the output of `env`."""
     variables = dict(line.partition("=")[::2] for line in output.splitlines())
-    return {name: variables[name] for name in SHARE_VARIABLES if name in variables}
+    return {name: variables[name] for name in share_variables(1, 1) if name in variables}
 
 
 def log_of(gpud, id):

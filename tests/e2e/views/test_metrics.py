@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import urllib.request
 from pathlib import Path
 
@@ -89,3 +90,8 @@ def test_it_is_served_through_a_restart(gpud):
     assert (once.returncode, value(once.stdout, "up")) == (1, 0)
     gpud.start()
     assert value(scrape(), "up") == 1
+
+
+def test_the_hint_for_a_taken_metrics_port_is_not_another_exporters(gpud):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "--listen 18935" in gpud.ctl("metrics", "--listen", taken.getsockname()[1]).stderr

@@ -46,8 +46,8 @@ def window(gpud):
 
 def test_it_fills_80_columns_and_follows_a_resize(gpud, window):
     gpud.hold("-n", "2", "--name", "[bold]x\x1b[2J")
-    for _ in range(30):
-        gpud.call("submit", key=str(_), command=[b"true"], cwd=b"/", batch={"log": b"/dev/null"}, payload=b"")
+    for number in range(30):
+        gpud.call("submit", key=str(number), command=[b"true"], cwd=b"/", batch={"log": b"/dev/null"}, payload=b"")
     window.shows(
         r"\A\S+  \d\d:\d\d:\d\d  q quits$",
         r"^2 +H100 80GB +40.0/80.0G ███░░░ 100% +█+ busy ",

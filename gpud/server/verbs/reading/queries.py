@@ -99,7 +99,7 @@ async def show(call: Call, request: requests.Show) -> replies.Shown:
     (view,) = views.jobs(ledger.table, [job], call.uid, call.parts.forecaster.waits())
     add_retries(call, [view])
     if request.events:
-        view["events"] = [] if job.id == job.parent else await _events_of(call, job)
+        view["events"] = [] if job.is_made_up else await _events_of(call, job)
     return {"now": procfs.now().wall, "job": view}
 
 
