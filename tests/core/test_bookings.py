@@ -297,3 +297,30 @@ def test_a_booking_preempts_nobody_while_a_gpu_is_empty():
     id = machine.book("alice", "1h", "1h")
     machine.passes("3569s"), machine.reads()
     assert (spare.state, machine.booked_gpus(id)) == ("running", [1])
+
+
+def under_way_beside_a_long_job(**of_next):
+    """Alice's booking has GPU 1, and so has Carol's after it. Bob is on GPU 0 until Carol's begins."""
+    machine = Machine(2)
+    long = machine.ask("bob", gpu_ids=("0",))
+    machine.reads()
+    own = machine.book("alice", "0s", "2h", gpus=1)
+    following = machine.book("carol", "3h", "1h", **of_next)
+    machine.update(long, "bob", time=2.5 * 3600)
+    assert machine.booked_gpus(own) == machine.booked_gpus(following) == [1]
+    return machine, own, following
+
+
+def test_a_booking_that_is_made_longer_keeps_its_gpu_and_the_next_one_moves():
+    machine, own, following = under_way_beside_a_long_job(gpus=1)
+    change(machine, own, time=4 * 3600.0)
+    assert (machine.booked_gpus(own), machine.booked_gpus(following)) == ([1], [0])
+    assert machine.risk(own) is machine.risk(following) is None
+
+
+def test_a_booking_is_not_made_longer_at_the_price_of_its_gpu():
+    machine, own, _ = under_way_beside_a_long_job(gpus=1, gpu_ids=("1",))
+    with pytest.raises(Refusal, match="clashes with carol's booking") as refused:
+        change(machine, own, time=4 * 3600.0)
+    assert refused.value.hint.startswith("give an earlier end")
+    assert (machine.booked_gpus(own), machine.risk(own)) == ([1], None)

@@ -214,9 +214,11 @@ def _place(table: Table, booking: Booking, booker: Booker, how: str, now: Now, *
     if not within_limits:
         member_limits.check(booking, others, table.policy.limits_of(booker.user, booker.groups), now)
     assigner = Assigner(table, now)
-    placed = assigner.make_room(booking, others)
+    old = table.state.bookings.get(booking.id)
+    is_extension = old is not None and (old.begins, old.demand) == (booking.begins, booking.demand)
+    placed = assigner.make_room(booking, others, is_extension)
     if placed is None:
-        raise _no_room(assigner, booking, others, now)
+        raise _no_room(assigner, booking, others, is_extension, now)
     own = Booked(now.wall, placed[0], _news(booking, how, booker.user), tell=booking.user not in (None, booker.user))
     return [own, *(Booked(now.wall, moved) for moved in placed[1:])]
 
@@ -227,7 +229,7 @@ def _news(booking: Booking, how: str, user: str) -> str:
     return f"{booking.label} was {how} by {user}: {gpus} {phases.period(booking)}{reason}"
 
 
-def _no_room(assigner: Assigner, booking: Booking, others: list[Booking], now: Now) -> Refusal:
+def _no_room(assigner: Assigner, booking: Booking, others: list[Booking], is_extension: bool, now: Now) -> Refusal:
     rivals = assigner.rivals(booking, others)
     in_the_way = [rival for rival in rivals if assigner.assign(booking, [rival]) is None] or rivals
     if not in_the_way:
@@ -236,7 +238,9 @@ def _no_room(assigner: Assigner, booking: Booking, others: list[Booking], now: N
     if len(in_the_way) > 2:
         names.append(f"{len(in_the_way) - 2} more")
     hint = f"see the calendar with `{mentions.CALENDAR}`"
-    if (begins := _nearest_start(assigner, booking, others, now)) is not None:
+    if is_extension:
+        hint = f"give an earlier end; {hint}"
+    elif (begins := _nearest_start(assigner, booking, others, now)) is not None:
         hint = f"the nearest start that fits is {mentions.time(begins)}; {hint}"
     what = "plan maintenance then" if booking.is_maintenance else "book that time"
     return Refusal(f"cannot {what}: it clashes with {'; and '.join(names)}", hint)

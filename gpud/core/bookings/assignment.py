@@ -87,22 +87,28 @@ class Assigner:
         better = self.assign(booking, others) or booking
         return better if self.at_risk(better) <= self.at_risk(booking) else booking
 
-    def make_room(self, booking: Booking, others: list[Booking]) -> list[Booking] | None:
-        """The booking with its GPUs, and then those that must move for it. None if there is no room."""
-        if assigned := self.assign(booking, others):
-            return [assigned]
+    def make_room(self, booking: Booking, others: list[Booking], is_extension: bool = False) -> list[Booking] | None:
+        """The booking with its GPUs, and then those that must move for it. None if there is no room.
+
+        No booking that was there before is put at more risk, not even one that is being made longer.
+        """
+        new = None if is_extension else booking
+        if placed := self._assign_in_turn([booking], others, new):
+            return placed
         staying = [other for other in others if is_fixed(other) or other.is_under_way(self._now.wall)]
         by_time = sorted([booking, *(other for other in others if other not in staying)], key=lambda each: each.begins)
         # By time is best where any GPU will do. Where it will not, the choosiest must go first.
         by_choice = sorted(by_time, key=lambda each: (not is_fixed(each), not each.demand.types))
         for order in (by_time, by_choice):
-            if (placed := self._assign_in_turn(order, staying, booking)) is not None:
+            if (placed := self._assign_in_turn(order, staying, new)) is not None:
                 moved = [each for each in placed if each.id != booking.id and each not in others]
                 return [each for each in placed if each.id == booking.id] + moved
         return None
 
-    def _assign_in_turn(self, order: list[Booking], staying: list[Booking], new: Booking) -> list[Booking] | None:
-        """A new booking must not put an earlier one at more risk."""
+    def _assign_in_turn(
+        self, order: list[Booking], staying: list[Booking], new: Booking | None
+    ) -> list[Booking] | None:
+        """None if any but `new` would be at more risk than it is."""
         placed: list[Booking] = []
         for booking in order:
             assigned = self.assign(booking, staying + placed)
