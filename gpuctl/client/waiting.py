@@ -48,18 +48,30 @@ class Ticket:
         self._reason = ""
         self._warned: set[str] = set()
 
-    def wait(self, take: Callable[[], Grant | None]) -> Grant:
-        """Wait for the grant. `take` answers each offer, usually through `self.take`."""
+    def wait(self, take: Callable[[], Grant | None], when_next: Callable[[], None] | None = None) -> Grant:
+        """Wait for the grant. `take` answers each offer, usually through `self.take`.
+
+        `when_next` is called once the job is next in line, and again after each restart of the daemon.
+        """
         try:
             while True:
                 try:
-                    return self._follow(take)
+                    return self._follow(take, when_next)
                 except Away as away:
                     if self.job is None and isinstance(away, connection.Missing):
                         raise
                     self._reconnect(away)
         finally:
             self._display.clear()
+
+    def prepare(self, fields: Message) -> None:
+        """Let the daemon do ahead what it can of a `take` with these fields."""
+        try:
+            self.link.call("prepare", {"job": self.job, "key": self.key, **fields}, SILENCE_SECONDS)
+        except Away:
+            raise
+        except Refusal:
+            pass  # a daemon before 0.4.0 lacks the verb, and `take` tells of any other fault
 
     def take(self, fields: Message) -> Grant | None:
         """None if the offer is no longer open."""
@@ -82,7 +94,7 @@ class Ticket:
         except Refusal:
             pass  # it was refused, or ends with this process
 
-    def _follow(self, take: Callable[[], Grant | None]) -> Grant:
+    def _follow(self, take: Callable[[], Grant | None], when_next: Callable[[], None] | None) -> Grant:
         """Act on the notices of one connection."""
         message: Any = {"notice": "standing", **self.link.reply(SILENCE_SECONDS)}
         waiting = ""  # empty until the daemon has said that the job must wait
@@ -96,6 +108,9 @@ class Ticket:
                 waiting = ""
             elif kind == "waiting":
                 waiting = self._on_waiting(message)
+                if when_next and message["place"] == 1:
+                    when_next()
+                    when_next = None
             # What has already arrived comes first: it may be the offer.
             message = self.link.notice(0 if waiting else 2 * SILENCE_SECONDS)
             if message is None:

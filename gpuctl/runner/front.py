@@ -87,7 +87,7 @@ def run_asked(ask: asking.Ask, path: bytes, waiter: Waiter) -> NoReturn:
         argv, environment = shell.with_marked_prompt(argv, environment)
     child = _fork_keeper(ask.kind, path, argv, environment, link)
     try:
-        grant = ticket.wait(lambda: waiter.take(ticket, {"keeper": child.pid, "command": child.command}))
+        grant = ticket.wait(lambda: waiter.take(ticket, child.pids()), lambda: ticket.prepare(child.pids()))
     except Refusal:
         child.dismiss()
         raise
@@ -123,6 +123,9 @@ class KeeperHandle:
         if not self._command:
             raise Refusal("cannot start a process for the command", "see whether you are at `ulimit -u`")
         return self._command
+
+    def pids(self) -> Message:
+        return {"keeper": self.pid, "command": self.command}
 
     def tell(self, message: Message) -> None:
         try:

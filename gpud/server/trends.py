@@ -26,7 +26,8 @@ class _Ring:
         size, slot = len(self._values), int(at // self._step)
         if slot < self._newest:  # the clock was set back
             self._values = array("f", [math.nan]) * size
-        for passed in range(max(self._newest + 1, slot - size), slot):
+        first_passed = max(self._newest + 1, slot - size) if self._newest else slot
+        for passed in range(first_passed, slot):
             self._values[passed % size] = value if passed >= since // self._step else math.nan
         if slot != self._newest:
             self._newest, self._count, self._values[slot % size] = slot, 0, math.nan

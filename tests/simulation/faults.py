@@ -119,7 +119,10 @@ def clock_slips(world):
 
 
 def lose_gpu(world):
-    spell(world, "GPU is lost", world.rng.choice(world.gpus.cards), "lost", 6)
+    """The driver lists it as lost, or not at all."""
+    card = world.rng.choice(world.gpus.cards)
+    card.vanishes_when_lost = world.rng.random() < 0.4
+    spell(world, "GPU vanishes" if card.vanishes_when_lost else "GPU is lost", card, "lost", 6)
 
 
 def hang_driver(world):

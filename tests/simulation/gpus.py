@@ -21,6 +21,7 @@ class Card:
     had_residue: bool = False
     xids: list = field(default_factory=list)
     lost: bool = False
+    vanishes_when_lost: bool = False
 
     @property
     def used_memory(self):
@@ -92,7 +93,8 @@ class Gpus:
 
     def sample(self):
         self._trace.event("reading", [card.procs for card in self.cards])
-        return Reading(tuple(map(self._sample, self.cards)), driver=DRIVER)
+        listed = [card for card in self.cards if not (card.lost and card.vanishes_when_lost)]
+        return Reading(tuple(map(self._sample, listed)), driver=DRIVER)
 
 
 class Prober:

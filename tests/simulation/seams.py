@@ -8,7 +8,7 @@ import resource
 import signal
 import sqlite3
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import pytest
@@ -87,18 +87,35 @@ class Containment:
     base = Cgroup("/jobs")
 
     def __init__(self, world):
-        self._kernel, self._cgroups = world.kernel, world.cgroups
+        self._kernel, self._cgroups, self._trace = world.kernel, world.cgroups, world.trace
+        self._ahead = {}  # by name, the process that waits in each cgroup
 
     def place(self, name, process, minors, needs=None, owner=None):
         group = self.base / name
-        while self._kernel.members(group.name):
-            group = Cgroup(group.name + "+")
+        if self._ahead.pop(name, False) == process:
+            self._trace.reached["start needs no move"] += 1
+        else:
+            group = self._new(group)
         self._kernel.cgroups.add(group.name)
         ram_limit = (needs or {}).get("--ram")
         self._cgroups.make(group, ram_limit)
         if process:
             group.add(process)
         return containment.Placement(group, enforced=("--ram",) if ram_limit else ())
+
+    def place_ahead(self, name, process, owner):
+        group = self.base / name
+        if not self._kernel.members(group.name):
+            self._kernel.cgroups.add(group.name)
+            with suppress(OSError):
+                group.add(process)
+                self._ahead[name] = process
+        return group
+
+    def _new(self, group):
+        while self._kernel.members(group.name):
+            group = Cgroup(group.name + "+")
+        return group
 
     def remove_empty(self, keep=()):
         own = {name for name in self._kernel.cgroups if self.base.contains(name)}

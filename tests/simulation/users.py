@@ -62,7 +62,7 @@ class Errand:
 
     def _wait(self, order, link, take, script=()):
         """The grant, or None if the job was refused, ended or given up."""
-        asked, dawdles = False, self.maybe(0.1)
+        asked, prepared, dawdles = False, False, self.maybe(0.1)
         give_up = self.world.agenda.now + (self.rng.uniform(0, 3) if self.maybe(0.15) else math.inf)
         while not (order.id and self.world.agenda.now >= give_up):
             try:
@@ -77,6 +77,9 @@ class Errand:
                     yield give_up - self.world.agenda.now + 1e-6
                 elif notice["notice"] == "standing" and notice["outcome"]:
                     return self.witness.standing(notice)
+                elif notice["notice"] == "waiting" and notice["place"] == 1 and take and not prepared:
+                    prepared = True
+                    yield from link.call("prepare", job=order.id, key=order.key, **take)
                 elif notice["notice"] == "offer":
                     yield from sleep(self.world, 7 * dawdles)
                     grant, dawdles = (yield from link.call("take", job=order.id, key=order.key, **take)), False
@@ -84,7 +87,7 @@ class Errand:
                         return grant
                     self.world.trace.reached["offer lapses"] += 1
             except Away:
-                asked = False
+                asked = prepared = False
                 yield self.rng.uniform(0.02, 0.5)
             except Refusal:
                 return None

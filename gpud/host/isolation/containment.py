@@ -20,6 +20,7 @@ from gpud.host.process.cgroup import Cgroup
 
 SLICE = "gpud.slice"
 FENCE = "gpud_fence"  # the name of the filter
+WAITING = "gpud_waiting"  # that of the filter which denies every GPU to a job that has yet to start
 SCOPE_SECONDS = 10.0
 CPU_PERIOD = 100_000  # microseconds
 NOT_MOUNTED = "cgroup v2 is not mounted"
@@ -62,16 +63,38 @@ class Containment:
         with self._lock:
             try:
                 self._make_base()
-                group = _make_new(self._parent_for(owner), name)
+                parent = self._parent_for(owner)
+                is_there = process is not None and _waits_alone_in(parent / name, process)
+                group = parent / name if is_there else _make_new(parent, name)
                 filter_problem = None if minors is None else fence(group, minors)
+                if is_there:
+                    devfilter.detach(group.path, WAITING)
                 enforced = limit(group.path, needs or {})
-                if process:
+                if process and not is_there:
                     group.add(process)
             except ProcessLookupError:
                 raise
             except OSError as error:
                 return Placement(None, f"a cgroup cannot be made in {self.base.path} ({error.strerror or error})")
             return Placement(group, filter_problem=filter_problem, enforced=enforced)
+
+    def place_ahead(self, name: str, process: Process, owner: int) -> Cgroup | None:
+        """Move a waiting job's process into a cgroup that may open no GPU, so that `place` need not move it.
+
+        None if that fails, which only makes the start slower.
+        """
+        with self._lock, suppress(OSError):
+            self._make_base()
+            group = self._parent_for(owner) / name
+            if not group.remove():
+                return group  # it is there already
+            group.path.mkdir()
+            devfilter.attach(group.path, WAITING, devfilter.none(None))
+            # Finding a filter needs more rights than attaching it, and `place` must be able to take this one off.
+            if devfilter.is_attached(group.path, WAITING):
+                group.add(process)
+                return group
+        return None
 
     def _parent_for(self, owner: int | None) -> Cgroup:
         """The jobs of a user whom the admin has limited share a cgroup with those limits."""
@@ -171,6 +194,13 @@ class Containment:
         finally:
             watchdog.cancel()
         self._anchor = anchor
+
+
+def _waits_alone_in(group: Cgroup, process: Process) -> bool:
+    """Whether the cgroup is as `place_ahead` left it. A daemon that died within `place` may have fenced it."""
+    if procfs.cgroup(process.pid) != group.name or group.members() != {process}:
+        return False
+    return devfilter.is_attached(group.path, WAITING) and not devfilter.is_attached(group.path, FENCE)
 
 
 def _make_new(parent: Cgroup, name: str) -> Cgroup:

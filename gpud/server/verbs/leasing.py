@@ -68,12 +68,28 @@ def refuse_if_locked(call: Call, verb: str) -> None:
         )
 
 
-async def take(call: Call, request: requests.Take) -> Reply:
-    parts, job = call.parts, call.own_job(request.job, request.key)
+def _job_to_start(call: Call, request: requests.Take) -> Job:
+    job = call.own_job(request.job, request.key)
     if job.spec.client != call.process:
         raise Refusal(
             f"cannot start job {job.marked_id}: another process asked for it", "leave it to that one", "denied"
         )
+    return job
+
+
+async def prepare(call: Call, request: requests.Take) -> Reply:
+    """The job is next in line. This grants nothing, and only makes its `take` quicker."""
+    job = _job_to_start(call, request)
+    async with call.parts.turn_to_start(job):
+        if lifecycle.is_waiting(job):
+            _, command = _processes(call, job, request)
+            if command:
+                await call.parts.enforcer.place_ahead(job, command)
+    return {}
+
+
+async def take(call: Call, request: requests.Take) -> Reply:
+    parts, job = call.parts, _job_to_start(call, request)
     if job.spec.kind == "request" and lifecycle.is_waiting(job):
         refuse_if_locked(call, "request")
     async with parts.turn_to_start(job):
@@ -145,7 +161,7 @@ def _take_report(call: Call, job: Job, request: requests.Report) -> None:
         code = "unknown" if job.attempt > 1 else "denied"  # "unknown" sends away the keeper of an earlier attempt
         raise Refusal(f"cannot report on job {job.marked_id}: you are not its keeper", "see the protocol", code)
     if request.empty and parts.table.state.queue:
-        parts.enforcer.expect_start()
+        parts.enforcer.expect_hand_off()
     parts.notices.attach(job, call.connection)
     if request.peak_ram and not (job.suspension or job.suspensions or job.suspend_failure):  # it would count GPU state
         parts.ledger.handle(events.RamMeasured(job, request.peak_ram))

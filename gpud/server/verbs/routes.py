@@ -54,6 +54,7 @@ VERBS = {
     "reservations": Verb(Access.READ, requests.Reservations, bookings.calendar),
     "limits": Verb(Access.READ, requests.Limits, limits.limits),
     "ask": Verb(Access.ACT, requests.Ask, leasing.ask),
+    "prepare": Verb(Access.ACT, requests.Take, leasing.prepare),
     "take": Verb(Access.ACT, requests.Take, leasing.take),
     "withdraw": Verb(Access.ACT, requests.Withdraw, leasing.withdraw),
     "report": Verb(Access.ACT, requests.Report, leasing.report),

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from gpuctl.protocol.wire import Refusal
+from gpud.core.state import lifecycle
 from gpud.core.state.model import Gpu, Job, Lease, Process
 from gpud.core.state.table import Table
 from gpud.host.isolation import containment
@@ -33,6 +34,10 @@ CLEAN_UP_AFTER = 0.1  # an ended job's cgroup can wait until the next job has st
 def _suffix(state_dir: Path) -> str:
     """A second daemon, as in a test, has names of its own, and so leaves the first one's things alone."""
     return "" if state_dir == SYSTEM_STATE else f"{zlib.crc32(bytes(state_dir)):08x}"
+
+
+def _cgroup_name(job: Job) -> str:
+    return f"job-{job.id}"
 
 
 def containment_for(state_dir: Path) -> Containment:
@@ -102,17 +107,29 @@ class Enforcer:
         """Wait until a submitted job would find its owner's XDG_RUNTIME_DIR and, after a boot, their home."""
         await self._sessions.wait_for(job.spec.uid)
 
+    async def place_ahead(self, job: Job, command: Process) -> None:
+        """Moving a process is the slowest step of a start, so the next job's command is moved while it waits."""
+        if self._no_cgroups or job.spec.inside:
+            return
+        group = await in_thread(partial(self._containment.place_ahead, _cgroup_name(job), command, job.spec.uid))
+        self._cgroups.add(group.name if group else "")
+
+    def _is_placed_ahead(self, job: Job, command: Process) -> bool:
+        """Then it gets its cgroup even if `cgroups` has been turned off since: it could open no GPU otherwise."""
+        cgroup = None if self._obstacle else procfs.cgroup(command.pid)
+        return self._containment.base.contains(cgroup) and str(cgroup).endswith(f"/{_cgroup_name(job)}")
+
     async def contain(self, job: Job, lease: Lease) -> Lease:
         """Put the command where it belongs. Where that fails, the lease says so, and the job gets host indices."""
         assert lease.command
         self._sessions.touch(job.spec.uid)
         placement = Placement(None)
-        if not self._no_cgroups:
+        if not self._no_cgroups or self._is_placed_ahead(job, lease.command):
             self._cgroups.add("")  # however this goes, there may be something to remove
             minors = [self._table.state.gpus[hold.uuid].minor for hold in lease.holds]
             known = [minor for minor in minors if minor is not None]
             wanted = known if self.settings.enforce != "watch" and known == minors else None
-            name, needs = f"job-{job.id}", job.spec.demand.needs
+            name, needs = _cgroup_name(job), job.spec.demand.needs
             try:
                 placement = await in_thread(
                     partial(self._containment.place, name, lease.command, wanted, needs, job.spec.uid)
@@ -142,6 +159,11 @@ class Enforcer:
             # Unlike `in_thread`, this returns only once the thread has had a processor.
             self._priming = threading.Thread(target=self._containment.prime, daemon=True)
             self._priming.start()
+
+    def expect_hand_off(self) -> None:
+        """A job that was placed ahead needs no move, and the wait for one would hold up the attaching of its filter."""
+        if not self._cgroups_of_waiters():
+            self.expect_start()
 
     def shelter(self, pid: int) -> bool:
         """It may block. If it fails, the job still runs, but a restart of the service ends it."""
@@ -183,7 +205,18 @@ class Enforcer:
             self._cgroups = left | (self._cgroups - before)
 
     def _cgroups_in_use(self) -> set[str | None]:
-        return {job.lease.cgroup for job in self._table.state.leased.values() if job.lease}
+        leased = {job.lease.cgroup for job in self._table.state.leased.values() if job.lease}
+        return leased | self._cgroups_of_waiters()
+
+    def _cgroups_of_waiters(self) -> set[str]:
+        """It goes by their names, since an earlier daemon may have made them."""
+        found = set()
+        for cgroup in self._cgroups:
+            id = cgroup.rpartition("/job-")[2]
+            job = self._table.state.jobs.get(int(id)) if id.isdecimal() else None
+            if job and lifecycle.is_waiting(job) and not job.spec.batch:
+                found.add(cgroup)
+        return found
 
     def tick(self) -> None:
         self._sessions.tick()

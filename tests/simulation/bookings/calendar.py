@@ -102,8 +102,15 @@ class Calendar:
         if not kept:
             self._require(False, "booking kept", f"a client was told {told}, but it is {booking}")
 
+    def _forgotten(self):
+        """How many GPUs the daemon does not know of, since they vanished before it started."""
+        return len(self._world.gpus.cards) - len(self._world.host.daemon.table.state.gpus)
+
     def _check_size(self, view):
         demand, gpus = view["demand"], view["gpus"]
+        is_explained = view["at_risk"] or view["state"] == "lent" or view["kind"] == "maintenance"
+        if 0 < demand["gpus"] - len(gpus) <= self._forgotten() and is_explained:
+            return
         if len(gpus) != demand["gpus"] or sorted(demand["gpu_ids"] or gpus) != gpus:
             self._require(False, "no overbooking", f"{view} has other GPUs than were booked")
 
@@ -126,7 +133,8 @@ class Calendar:
                 continue
             world.trace.reached["booking returns to a GPU that was given away"] += 1
             self._require(view["at_risk"], "no overbooking", text)
-            room = len(world.gpus.cards) - len({index for theirs in rivals.values() for index in theirs["gpus"]})
+            taken = {index for theirs in rivals.values() for index in theirs["gpus"]}
+            room = len(world.gpus.cards) - self._forgotten() - len(taken)
             if entry.uid and not view["demand"]["gpu_ids"] and room >= len(view["gpus"]) and not is_paused:
                 movable_since[entry] = self._movable_since.get(entry, world.agenda.now)
                 could_act = max(movable_since[entry], world.witness.delays.last())
