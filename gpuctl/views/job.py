@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from gpuctl.protocol.replies import Demand, Job
 
 
-def _demand(demand: Demand) -> str:
+def demand_in_words(demand: Demand) -> str:
     parts = [f"{demand['gpus']}-{demand['gpus_max']} GPUs" if demand["gpus_max"] else count(demand["gpus"], "GPU")]
     if demand["share"]:
         parts.append("--share")
@@ -153,7 +153,7 @@ def facts(job: Job, now: float) -> list[list[str]]:
         "snapshot": job.get("snapshot"),
         "log": job["log"],
         "stderr": job.get("error_log"),
-        "demand": _demand(job["demand"]),
+        "demand": demand_in_words(job["demand"]),
         "share": _share(job),
         "CPUs": _with_enforcement(job, "cpus", str(cpus)) if cpus else None,
         "RAM": _with_enforcement(job, "ram", format_size(ram)) if ram else None,

@@ -10,6 +10,7 @@ from gpuctl.client.job_request import LAST, JobRef
 from gpuctl.protocol.replies import Message
 from gpuctl.protocol.units import valid_text
 from gpuctl.protocol.wire import Refusal
+from gpuctl.web import assignments
 
 T = TypeVar("T")
 
@@ -56,6 +57,8 @@ def option_values(offered: Iterable[options.Option], fields: Message) -> dict[st
     for name, value in fields.items():
         if by_name[name].read is None:
             given[name] = True if value else None
+        elif name == "env":
+            given[name] = assignments.read(field(fields, name, str)) or None
         elif text := field(fields, name, str).strip():
             lines = [line.strip() for line in text.splitlines() if line.strip()]
             given[name] = lines if by_name[name].many else text

@@ -120,7 +120,7 @@ class Routes:
         reply = host.reader.show(ref)
         job = reply["job"]
         listed = self._tasks.of(host, job, skip) if job["tasks"] else None
-        found = self._failures.of(host, job)
+        found = self._failures.of(host, job, listed["rows"] if listed else [])
         return shapes.whole_job(reply, tasks.line_of(host, job)) | {"listed": listed, "failures": found}
 
     async def job(self, request: web.Request) -> web.Response:

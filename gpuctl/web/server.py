@@ -23,7 +23,7 @@ from gpuctl.client.notes import Note, OnNote, warning
 from gpuctl.protocol.wire import MAX_SOCKET_PATH, Refusal
 from gpuctl.remote import backends
 from gpuctl.remote.parallel import at_once
-from gpuctl.web import guard, routes
+from gpuctl.web import guard, routes, zone
 from gpuctl.web.hosts import Hosts
 
 FIRST_PORT, PORTS = 8400, 400  # each user has the same one every time, if it is free
@@ -54,6 +54,7 @@ async def _explained(request: web.Request, handler: Handler) -> web.StreamRespon
 def application(door: guard.Guard, hosts: Hosts) -> web.Application:
     # Read once, so that an upgrade does not give this server a newer page.
     files = {file.name: (file.read_bytes(), _TYPES[file.suffix]) for file in STATIC.iterdir() if file.suffix in _TYPES}
+    files["zone_periods.js"] = zone.as_script(), _TYPES[".js"]
 
     async def static(request: web.Request) -> web.Response:
         if (found := files.get(request.match_info.get("name", "index.html"))) is None:

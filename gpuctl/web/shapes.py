@@ -2,13 +2,14 @@
 
 from gpuctl.client.job_request import JobRef, start_times
 from gpuctl.client.notes import Note
-from gpuctl.protocol.replies import Job, Listing, Message, Shown
+from gpuctl.protocol.replies import Gpu, Job, Listing, Message, Shown
 from gpuctl.protocol.units import printable, shorten
 from gpuctl.views import job as job_view
 from gpuctl.views import listing as plain
 from gpuctl.views.text import command_line, gpu_use, id_beside, progress, public, ref, state, step, time_suspended
 
 MAX_TEXT = 300
+SOON = 86400  # seconds. A GPU's card names a booking that is so near
 _AS_THEY_ARE = "id user kind state reason place estimate idle gpus submitted started ended exit_code signal tasks task"
 
 
@@ -75,6 +76,7 @@ def row(job: Job) -> Message:
         "shown_state": state(job),
         "lingering": bool(job.get("lingering") and job["state"] == "running"),
         "time_suspended": time_suspended(job),
+        "time_left": job.get("time_left"),
         "mine": is_own(job),
         "actions": _actions(job),
         "name": name_of(job),
@@ -88,13 +90,24 @@ def row(job: Job) -> Message:
     }
 
 
+def _next_booking(gpu: Gpu, listing: Listing) -> Message | None:
+    upcoming = [
+        each for each in listing["reservations"] if each["state"] == "upcoming" and gpu["index"] in each["gpus"]
+    ]
+    first = min(upcoming, key=lambda booking: booking["begins"], default=None)
+    if first is None or first["begins"] > listing["now"] + SOON:
+        return None
+    return {"user": first["user"], "begins": first["begins"]}
+
+
 def overview(listing: Listing) -> Message:
     jobs = {job["id"]: job for job in listing["jobs"]}
     gpus = []
     for gpu, cells in zip(listing["gpus"], plain.gpu_rows(listing), strict=True):
         holders = [row(jobs[id]) for id in gpu["jobs"] if id in jobs]
         suspended = [row(jobs[id]) for id in plain.suspended_from(gpu) if id in jobs]
-        gpus.append({**gpu, "label": cells[0], "model": cells[1], "holders": holders, "suspended_jobs": suspended})
+        card = {"label": cells[0], "model": cells[1], "holders": holders, "suspended_jobs": suspended}
+        gpus.append({**gpu, **card, "next_booking": _next_booking(gpu, listing)})
     rows = list(map(row, plain.in_order(listing["jobs"])))
     notes = plain.warnings(listing) + plain.notes(listing)
     return {"now": listing["now"], "gpus": gpus, "jobs": rows, "more": listing["more"], "notes": notes}
@@ -115,6 +128,12 @@ def whole_job(reply: Shown, line: str | None) -> Message:
         "facts": list(facts.items()),
         "now": reply["now"],
     }
+
+
+def doubted(notes: list[Note]) -> Message:
+    """The answer for a form that is not queued until the user has seen these."""
+    doubts = {printable(note.text.removeprefix("warning: ")): printable(note.hint) for note in notes}
+    return {"doubts": [{"message": text, "hint": hint} for text, hint in doubts.items()]}
 
 
 def queued(refs: list[JobRef], notes: list[Note]) -> Message:

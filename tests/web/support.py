@@ -95,9 +95,9 @@ class Web:
         with self.open(f"/api/{path}", body) as response:
             return json.load(response)
 
-    def submit(self, commands, folder="", python="", as_sweep=False, host="", **options):
+    def submit(self, commands, folder="", python="", as_sweep=False, host="", is_sure=False, **options):
         form = {"commands": commands, "folder": folder, "python": python, "as_sweep": as_sweep, "host": host}
-        return self.api("jobs", form | {"options": options})
+        return self.api("jobs", form | {"options": options, "is_sure": is_sure})
 
     def job_of(self, commands, **fields):
         (job,) = self.submit(commands, **fields)["jobs"]

@@ -13,7 +13,7 @@ from tests.client.test_suspended_views import WHY, gpu, machine, suspended
 from tests.support.driver import CUDA_JOB
 from tests.support.harness import as_user, finish, need_root, until
 from tests.web.past import DAY, HOUR, give_past
-from tests.web.support import Web, assert_fits, button, row, submit, tab, visit
+from tests.web.support import PHONE, Web, assert_fits, button, row, submit, tab, visit
 
 pytestmark = pytest.mark.browser
 
@@ -129,6 +129,21 @@ def test_it_fits_a_phone_and_follows_the_theme(gpud, page):
     page.get_by_label("Theme").select_option("Light")
     page.reload()
     expect(page.locator("body")).to_have_css("background-color", light)
+
+
+def test_now_has_the_time_left_and_the_next_booking_and_a_phone_shows_jobs_at_once(gpud, browser):
+    gpud.start(4)
+    job = gpud.gated("--gpu-ids", "0", "--time", "2h")
+    gpud.ok("wait", without_gpu := gpud.submit("-n", "0", "true"))
+    gpud.ok("reserve", "--gpu-ids", "1", "--from", "+3h", "--time", "1h")
+    with tab(browser, Web(gpud), **PHONE) as page:
+        for shown in (row(page, job), page.get_by_role("article", name="GPU 0")):
+            expect(shown).to_contain_text("1h59m left")
+        expect(page.get_by_role("article", name="GPU 1")).to_contain_text(re.compile("booked for .*, in 2h59m"))
+        expect(row(page, job)).to_be_in_viewport(ratio=1)
+        expect(page.locator("#zone")).to_be_empty()
+        visit(page, f"job/{without_gpu}")
+        expect(page.get_by_text("It asked for no GPU.")).to_be_visible()
 
 
 def test_it_says_what_is_wrong(gpud, web, page):

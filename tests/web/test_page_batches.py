@@ -82,6 +82,17 @@ def test_a_grid_with_a_snapshot_runs_the_code_as_it_was(gpud, page):
     assert gpud.ok("logs", "2.5") == "old 3e-4 2\n"
 
 
+def test_doubts_are_shown_first_and_submit_anyway_holds_only_for_what_was_checked(gpud, page):
+    doubts = page.locator(".doubts")
+    submit(page, "echo {lr}")
+    expect(doubts).to_contain_text("{lr} is not replaced, because “Grid” is empty")
+    page.get_by_label("Grid").fill("lr=[1, 2]")
+    button(page, "Submit anyway").click()
+    expect(doubts).to_contain_text("“Grid” gives lr the text '[1, 2]' as one value")
+    button(page, "Submit anyway").click()
+    expect(row(page, "1.0").locator(".value")).to_have_text("[1, 2]")
+
+
 def test_a_refusal_is_seen_by_one_who_has_left_the_form(page):
     held_back = []
     page.route("**/api/jobs", lambda route: held_back.append(route))

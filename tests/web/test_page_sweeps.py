@@ -1,5 +1,7 @@
 """Sweeps, their failures and retries, in a real browser."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -51,6 +53,8 @@ def test_failures_come_first_by_cause_and_are_retried_with_changes(gpud, web, pa
     expect(page.get_by_text("2 mended by a retry")).to_be_visible()
     (retry,) = map(gpud.job, gpud.job(sweep)["retried_as"])
     assert (retry["demand"]["gpu_mem"], retry["tasks"]["spans"]) == (20 << 30, [[57, 58, 1]])
+    done, failed = (page.locator(f".progress .{state}").bounding_box()["width"] for state in ("done", "failed"))
+    assert done / failed == pytest.approx(57 / 3, 0.01)
 
     page.get_by_role("button", name=f"Retry job {sweep}", exact=True).click()
     expect(dialog).to_contain_text("This runs 1 task of 60 again: those still to be mended.")
@@ -61,6 +65,23 @@ def test_failures_come_first_by_cause_and_are_retried_with_changes(gpud, web, pa
     assert gpud.ok("logs", "-f", plotted) == "plotted\n"
     visit(page, f"job/{sweep}.57")
     expect(page.locator(".family")).to_contain_text(f"Retried as job {retry['id']}. A retry has succeeded.")
+
+
+def test_a_task_names_its_retry_and_the_dialog_names_changes_that_it_drops(gpud, page):
+    sweep = gpud.submit("--array", "0-2", "sh", "-c", 'test {task} = "$MENDED"')
+    gpud.await_state(sweep, "failed")
+    expect(row(page, sweep).locator(".details")).to_contain_text(re.compile("^of 3 tasks, 3 failed"))
+    first = int(gpud.ok("retry", sweep, "--env", "MENDED=0", "--time", "1h"))
+    gpud.await_state(first, "failed")
+    gpud.hold("-n", "2")
+    second = int(gpud.ok("retry", f"{first}.1"))
+    visit(page, f"job/{sweep}")
+    for task, words in ((0, f"mended by job {first}"), (1, f"being retried by job {second}")):
+        expect(row(page, f"{sweep}.{task}")).to_contain_text(words)
+        expect(row(page, f"{sweep}.{task}").get_by_role("button")).to_have_count(0)
+    page.get_by_role("button", name=f"Retry job {sweep}", exact=True).click()
+    changes = f"drops the changes of job {first}: a demand of 1 GPU, --time 1h; a new value of MENDED"
+    expect(page.get_by_role("dialog")).to_contain_text(changes)
 
 
 def test_a_million_tasks_are_paged_and_offer_only_what_works(gpud, page):

@@ -1,5 +1,6 @@
 """The timeline and bookings, in a real browser."""
 
+import calendar
 import re
 import time
 
@@ -7,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.web.past import DAY, HOUR, give_past
-from tests.web.support import PHONE, Web, assert_fits, button, row, tab, visit
+from tests.web.support import PHONE, Web, assert_fits, button, row, submit, tab, visit
 
 pytestmark = pytest.mark.browser
 
@@ -73,15 +74,24 @@ def test_past_present_forecast_bookings_and_maintenance_are_in_their_places(gpud
             assert part_of_lane(shown) == pytest.approx(((8 + begins) / 24, hours / 24), abs=0.01)
         expect(lane(page, 2).get_by_role("img")).to_have_accessible_name(re.compile("drained: .*loud fan"))
         expect(row(page, "R1")).to_contain_text("deadline")
+        expect(page.locator(".period")).to_have_text(re.compile(r"From \w+ \d+ \S+ until \w+ \d+ \S+"))
+        gpud.ok("reserve", "--gpu-ids", "1", "--from", "+1h", "--time", "90m")
+        label = lane(page, 1).get_by_role("img", name="R3").locator("span")
+        expect(label).to_be_visible()
+        bar = lane(page, 1).locator(".to-come").bounding_box()
+        assert label.bounding_box()["y"] >= bar["y"] + bar["height"]
         button(page, "Later").click()
         expect(lane(page, 0).get_by_role("link", name="alice #1")).to_have_count(0)
         assert part_of_lane(lane(page, 1).get_by_role("img", name="R1"))[0] == pytest.approx(2 / 24, abs=0.01)
 
 
-def test_gpus_are_booked_by_dragging_and_given_back(gpud, browser, web):
-    with tab(browser, web, "timeline", timezone_id="Asia/Kathmandu") as page:
+def test_gpus_are_booked_by_dragging_and_given_back(gpud, browser):
+    gpud.start(2).env["TZ"] = "<+0545>-5:45"
+    with tab(browser, Web(gpud), "timeline", timezone_id="UTC") as page:
         expect(lane(page, 1)).to_be_visible()
         upper, lower = lane(page, 0).bounding_box(), lane(page, 1).bounding_box()
+        lane(page, 0).drag_to(lane(page, 1), source_position={"x": 9, "y": 9}, target_position={"x": 99, "y": 9})
+        expect(page.locator(".chosen")).to_contain_text("That time is past")
         page.mouse.move(lower["x"] + lower["width"] * 18 / 24, lower["y"] + 5)
         page.mouse.down()
         page.mouse.move(upper["x"] + upper["width"] * 12 / 24, upper["y"] + 5, steps=3)
@@ -94,10 +104,39 @@ def test_gpus_are_booked_by_dragging_and_given_back(gpud, browser, web):
         assert booking["gpus"] == [0, 1]
         assert booking["begins"] - time.time() == pytest.approx(3.75 * HOUR, abs=0.3 * HOUR)
         assert booking["ends"] - time.time() == pytest.approx(10.25 * HOUR, abs=0.3 * HOUR)
-        assert booking["begins"] % 1800 == 900  # on the half hour in the browser's zone
+        assert booking["begins"] % 1800 == 900  # on the half hour in the server's zone
         button(page, "Cancel R1").click()
         button(page, "Give it back").click()
         expect(page.get_by_text("Nothing is booked.")).to_be_visible()
+
+
+def test_all_times_are_in_the_servers_zone_and_a_refusal_is_in_the_dialogs_words(gpud, browser):
+    gpud.start(1).env["TZ"] = "CET-1CEST,M3.5.0,M10.5.0/3"
+    year = time.gmtime().tm_year + 1
+    clocks_go_back = max(week[calendar.SUNDAY] for week in calendar.monthcalendar(year, 10))
+    gpud.ok("reserve", "--from", f"{year}-07-03 10:00", "--time", "1h")
+    gpud.ok("reserve", "--from", f"{year}-12-03 10:00", "--time", "1h")
+    with tab(browser, Web(gpud), "timeline", timezone_id="America/New_York", locale="en-US") as page:
+        expect(page.locator("#zone")).to_contain_text("Times are in the server's zone, CE")
+        expect(row(page, "R1")).to_contain_text("from Jul 3 10:00 until 11:00")
+        expect(row(page, "R2")).to_contain_text("from Dec 3 10:00 until 11:00")
+        button(page, "Book GPUs").click()
+        dialog = page.get_by_role("dialog")
+        for begins, ends, words in (
+            (f"{year}-07-03T10:30", f"{year}-07-03T12:00", r"R1.* 3 Jul \d+ 1[01]:00"),
+            (f"{year}-07-03T10:00", f"{year}-07-03T09:00", r"“Until” \(.* 09:00\) is not after “From” \(.* 10:00\)"),
+            ("2020-01-03T10:00", f"{year}-07-03T09:00", "“From” is in the past: Fri 3 Jan 2020 10:00.*leave it empty"),
+            ("", f"{year}-10-{clocks_go_back}T02:30", "“Until”: 02:30 on .* Oct comes twice"),
+        ):
+            dialog.get_by_label("From").fill(begins)
+            dialog.get_by_label("Until").fill(ends)
+            button(dialog, "Book").click()
+            expect(dialog.locator(".problem")).to_contain_text(re.compile(words))
+        page.keyboard.press("Escape")
+        submit(page, "true", begin=f"{year}-08-03 22:00", time="1h")
+        expect(page.locator(".reason")).to_contain_text(re.compile(r"should start by .*3 Aug \d+ 22:00"))
+        visit(page, "")
+        expect(row(page, 1)).to_contain_text("should start by Aug 3 22:00")
 
 
 def test_gpus_are_booked_from_the_keyboard_and_a_clash_is_explained(gpud, page):

@@ -3,6 +3,7 @@
 import os
 import random
 import socket
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -33,6 +34,7 @@ WRITES = [
     "/api/preview",
     "/api/bookings",
 ]
+SOON = time.strftime("%Y-%m-%dT%H:%M", time.localtime(time.time() + DAY))
 
 
 def status(web, path, body=None, **headers):
@@ -126,16 +128,21 @@ def test_bad_input_is_explained(gpud, web):
         (web.api("report?since=500d"), "cannot show the time since"),
         (web.api("timeline?before=x"), "whole number"),
         (web.api("bookings", {"fields": {}}), "when the booking ends"),
-        (web.api("bookings", {"fields": {"from": "2001-01-01 09:00", "until": "+1h"}}), "--from"),
-        (web.api("bookings", {"fields": {"until": "+1h", "gpus": "2", "gpu_ids": "0"}}), "cannot use both"),
-        (web.api("bookings", {"fields": {"until": "+1h", "maintenance": True}}), "cannot plan"),
+        (web.api("bookings", {"fields": {"from": "2001-01-01T09:00", "until": SOON}}), "--from is in the past"),
+        (web.api("bookings", {"fields": {"until": "2001-01-01T09:00"}}), "--until is in the past"),
+        (web.api("bookings", {"fields": {"until": "9000-01-01T09:00"}}), "over ten years away"),
+        (web.api("bookings", {"fields": {"until": SOON, "gpus": "2", "gpu_ids": "0"}}), "cannot use both"),
+        (web.api("bookings", {"fields": {"until": SOON, "maintenance": True}}), "cannot plan"),
         (web.api("bookings/7/cancel", {}), "R7"),
-        (web.submit("true\npyhton train.py"), "command not found"),
+        (web.submit("true\n\npyhton train.py"), "line 3: cannot run 'pyhton'"),
+        (web.submit("true\npyhton train.py", as_sweep=True), "line 2: cannot run 'pyhton'"),
         (web.submit("true\n" * 101), "over 100 jobs"),
         (web.submit("true", param="lr"), "lr"),
         (web.submit("true", params="-"), "cannot use the option"),
     ):
         assert words in reply["error"]["message"]
+    assert web.submit("true\npyhton x")["error"]["hint"].endswith("; nothing was submitted")
+    assert web.submit("true\ntrue", folder="/no/such")["error"]["message"].startswith("cannot enter")
     assert not gpud.listing()["jobs"]
     with socket.create_connection(("127.0.0.1", web.port)) as client:
         client.sendall(b"\x16\x03\x01 not HTTP\r\n\r\n")
@@ -158,6 +165,42 @@ def test_a_line_means_what_it_would_in_a_shell(gpud, web, line, shown, output):
     job = int(web.job_of(line))
     assert gpud.ok("logs", "-f", job) == output
     assert gpud.job(job)["command"][-len(shown) :] == shown
+
+
+def test_doubts_come_before_anything_is_queued(gpud, web):
+    for commands, fields, words in (
+        ("echo {lr}", {}, "{lr} is not replaced"),
+        ("true\necho {lr} > out", {"as_sweep": True}, "line 2: {lr} is not replaced"),
+        ("echo {lr}", {"param": "lr=1,2 seed=0-4"}, "the text '2 seed=0-4' as one value"),
+        ("echo {lr}", {"param": "lr=[1e-3, 3e-4]"}, "the text '[1e-3, 3e-4]' as one value"),
+        ("echo {lr}", {"param": "lr=1e-3 3e-4"}, "the text '1e-3 3e-4' as one value"),
+        ("echo {opt}", {"param": "opt='adam','sgd'"}, "the text \"'adam'\" as one value"),
+        ("echo {lr}\ntrue", {"param": "lr=1,2"}, "line 2: the command has no {lr}"),
+        ("cd /tmp\nexport A=1\ntrue", {}, "line 1 is a task of its own"),
+        ("cd /tmp\ntrue", {"as_sweep": True}, "line 1 is a task of its own"),
+        ("A=1\ntrue", {}, "line 1: it runs by itself"),
+    ):
+        assert words in web.submit(commands, **fields)["doubts"][0]["message"]
+    assert web.submit("cd /tmp\ntrue", is_sure=True) == {"jobs": ["1", "2"], "said": []}
+    assert "jobs" in web.submit("echo {size} ${HOME} {}", param="size=[64, 64],[128, 128]")
+
+
+def test_variables_mean_what_they_do_in_a_shell_or_are_refused(gpud, web):
+    gpud.ok("wait", job := gpud.submit("sh", "-c", "env | grep ^ZZ | sort"))
+    for line, words in (
+        ("ZZC = 3", "'ZZC' is not NAME=value"),
+        ("ZZC=a b", "'b' is not NAME=value"),
+        ("ZZC='a", "a quote is not closed"),
+        ('PATH="$PATH:/x"', "its $ needs a shell"),
+        ("ZZC=~/x", "its ~ needs a shell"),
+        ("ZZC=1; ZZD=2", "its ; needs a shell"),
+        ("ZZC=\u201ca\u201d", "it has U+201C"),
+    ):
+        reply = web.api(f"jobs/{job}/retry", {"again": True, "env": f"\nZZA=1\r\n{line}"})
+        assert f"line 3: {words}" in reply["error"]["message"]
+    lines = "export ZZA=1\nZZB=\"a b;~\"\n# it's\nZZC=1 ZZD=a#b  # costs $5\nZZE='$HOME' ZZF="
+    (retry,) = web.api(f"jobs/{job}/retry", {"again": True, "env": lines})["jobs"]
+    assert gpud.ok("logs", "-f", retry) == "ZZA=1\nZZB=a b;~\nZZC=1\nZZD=a#b\nZZE=$HOME\nZZF=\n"
 
 
 def test_a_tilde_in_the_log_file_is_the_home_folder(gpud):
@@ -278,7 +321,7 @@ def test_a_member_is_told_why_they_cannot_book_and_is_offered_no_cancel(gpud):
     gpud.start(1, socket_mode="0666")
     gpud.ok("reserve", "--from", "+5h", "--time", "1h")
     web = Web(gpud, user=as_user(61234))
-    assert "admin" in str(web.api("bookings", {"fields": {"until": "+1h"}})["error"])
+    assert "admin" in str(web.api("bookings", {"fields": {"until": SOON}})["error"])
     (host,) = web.api("timeline")["hosts"]
     assert (host["is_admin"], host["bookings"][0]["may_cancel"]) == (False, False)
 
@@ -290,7 +333,7 @@ def test_the_page_refuses_and_warns_as_the_command_does(gpud, web):
         ("true\necho \u201ca\u201d", "line 2"),
     ):
         assert words in web.submit(line)["error"]["message"]
-    assert "%a in --output is not replaced" in web.submit("true", array="0-1", output="out-%a")["said"][0]
+    assert "%a in --output is not replaced" in web.submit("true", array="0-1", output="out-%a")["doubts"][0]["message"]
     gpud.await_state(job := int(web.job_of("true")), "done")
     assert web.api(f"jobs/{job}/retry", {"again": True})["said"] == []
 
@@ -306,4 +349,4 @@ def test_the_first_releases_daemon_is_shown_and_retries(gpud):
     assert web.api(f"jobs/{sweep}/retry")["left"] == 1
     (retry,) = web.api(f"jobs/{sweep}/retry", {})["jobs"]
     assert gpud.job(int(retry))["tasks"]["total"] == 1
-    assert "too old" in web.api("bookings", {"fields": {"until": "+1h"}})["error"]["message"]
+    assert "too old" in web.api("bookings", {"fields": {"until": SOON}})["error"]["message"]

@@ -40,7 +40,7 @@ _INVISIBLE = ("Cc", "Cf", "Zs", "Zl", "Zp")
 
 def pack(name: str | None, data: bytes, shell: bytes, spans: Spans | None, on_note: OnNote) -> tuple[bytes, Spans]:
     """The commands as a payload holds them, and the tasks. They are numbered from 0, and `spans` picks among them."""
-    commands = _commands(name, data)
+    commands = numbered_commands(name, data)
     if not commands:
         hint = "write one shell command on each line"
         raise Refusal(f"cannot submit {name or 'it'}: it holds no command", hint, "usage")
@@ -100,7 +100,7 @@ def _mistake(name: str | None, line: int, what: str, hint: str) -> Refusal:
     return Refusal(f"cannot submit {where}: {what}", f"{hint}; nothing was submitted", "usage")
 
 
-def _commands(name: str | None, data: bytes) -> list[tuple[int, bytes]]:
+def numbered_commands(name: str | None, data: bytes) -> list[tuple[int, bytes]]:
     """Each command, with the number of its first line. A backslash at the end continues a line, as in a shell."""
     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     commands: list[tuple[int, bytes]] = []

@@ -12,7 +12,7 @@ from gpuctl.protocol.units import commas, format_size, format_time
 from gpuctl.remote import backends
 from gpuctl.views.text import id_beside
 from gpuctl.web import inputs, shapes
-from gpuctl.web.acting import ordering
+from gpuctl.web.acting import earlier_changes, ordering
 from gpuctl.web.hosts import Host, unless_too_old
 
 _OFFERED = (
@@ -63,14 +63,19 @@ def plan(cause: str | None, host: Host, ref: JobRef) -> Message:
     found, tasks = _failures(host, job), job["tasks"]
     unsuccessful = (tasks["failed"] or 0) + (tasks["cancelled"] or 0) if tasks else int(job["state"] != "done")
     left = found.left if found else unsuccessful
+    runs: list[Job] = []
     if cause and tasks and left:
-        left = len(retrying.runs_with_cause(host.backend, job, cause))
+        runs = retrying.runs_with_cause(host.backend, job, cause)
+        left = len(runs)
+    elif found and len(found.family) > 1:
+        runs = failures.of(host.backend, job, MAX_READ).runs
     never_ran = job.get("cause") == "dependency"
     return {
         "job": shapes.row(job),
         "left": left,
         "unsuccessful": unsuccessful,
         "under_way": [id_beside(job, id) for id in found.under_way] if found else [],
+        "dropped": earlier_changes.dropped(host, job, runs),
         "asked_for": _asked_for(job),
         "has_snapshot": bool(job.get("snapshot")),
         "has_dependants": bool(found and job["ended"] and _has_dependants(host, job, found.family)),

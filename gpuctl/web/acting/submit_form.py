@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from gpuctl.client import linux, options, programs
-from gpuctl.client.batch import submitting, taskfile, tasklines
+from gpuctl.client.batch import submitting, taskfile
 from gpuctl.client.job_request import JobRef, JobRequest
 from gpuctl.client.notes import Note, warning
 from gpuctl.protocol.replies import Message
@@ -17,7 +17,7 @@ from gpuctl.protocol.units import shorten
 from gpuctl.protocol.wire import Refusal
 from gpuctl.remote import backends
 from gpuctl.web import inputs, shapes
-from gpuctl.web.acting import folders
+from gpuctl.web.acting import checking, folders
 from gpuctl.web.hosts import Hosts
 
 MAX_JOBS = 100
@@ -38,6 +38,7 @@ class Form:
     host: str  # of a pool. Empty for any
     as_sweep: bool
     options: Message
+    is_sure: bool  # the user has seen the doubts, and submits it anyway
 
     @staticmethod
     def read(body: Message) -> "Form":
@@ -45,7 +46,9 @@ class Form:
             inputs.field(body, name, str) for name in ("commands", "folder", "python", "host")
         )
         as_sweep, given = inputs.field(body, "as_sweep", bool), inputs.field(body, "options", dict)
-        return Form(commands, folder.strip(), python.strip(), host, as_sweep, given)
+        return Form(
+            commands, folder.strip(), python.strip(), host, as_sweep, given, inputs.field(body, "is_sure", bool)
+        )
 
 
 def _is_builtin(word: str, environment: dict[bytes, bytes]) -> bool:
@@ -95,22 +98,31 @@ def _shared_request(form: Form, is_remote: bool) -> JobRequest:
     return request
 
 
-def _requests(form: Form, is_remote: bool, notes: list[Note]) -> list[JobRequest]:
+@dataclass(frozen=True)
+class _Batch:
+    shared: JobRequest
+    by_line: dict[int, JobRequest]  # the first lines as jobs, by their numbers
+    requests: list[JobRequest]  # what is to be submitted: those jobs, or one sweep
+    notes: list[Note]  # about what one line does to the others
+
+
+def _batch(form: Form, is_remote: bool) -> _Batch:
     if not re.search(r"^\s*[^#\s]", form.commands, re.MULTILINE):
         raise Refusal("cannot submit nothing", "type a command, or several with one on each line", "usage")
     shared, text = _shared_request(form, is_remote), form.commands.encode()
     shell = programs.user_shell(shared.environment)
-    packed, _ = taskfile.pack(None, text, shell, None, notes.append)
-    lines = tasklines.unpack(packed, 0, MAX_JOBS + 1)
-    if form.as_sweep:
-        shared.file, shared.form_lines = "-", text
-        shared.name = shared.name or shorten(os.fsdecode(lines[0]), 60) + (" and more" if lines[1:] else "")
-        return [shared]
-    if len(lines) > MAX_JOBS:
+    notes: list[Note] = []
+    taskfile.pack(None, text, shell, None, notes.append)  # for its checks
+    lines = taskfile.numbered_commands(None, text)
+    if len(lines) > MAX_JOBS and not form.as_sweep:
         raise Refusal(f"cannot submit over {MAX_JOBS} jobs at once", "choose “As one sweep”", "usage")
-    if len(lines) == 1:
-        notes.clear()  # they are about what one line does to the others
-    return [_job(line, shared, _REMOTE_SHELL if is_remote else shell) for line in lines]
+    by_line = {number: _job(line, shared, _REMOTE_SHELL if is_remote else shell) for number, line in lines[:MAX_JOBS]}
+    if not form.as_sweep:
+        return _Batch(shared, by_line, list(by_line.values()), notes if len(lines) > 1 else [])
+    sweep = shared.copy()
+    sweep.file, sweep.form_lines = "-", text
+    sweep.name = shared.name or shorten(os.fsdecode(lines[0][1]), 60) + (" and more" if lines[1:] else "")
+    return _Batch(shared, by_line, [sweep], [])
 
 
 @contextmanager
@@ -127,30 +139,36 @@ def _worded_for_the_form() -> Iterator[None]:
 def preview(form: Form, hosts: Hosts) -> Message:
     """How many jobs the form would queue, and how many tasks each would have."""
     with _worded_for_the_form():
-        requests = _requests(form, hosts.backend.target is not None, [])
+        requests = _batch(form, hosts.backend.target is not None).requests
         _, spans = submitting.tasks(requests[0], lambda note: None)
     tasks = spans and sum(len(range(first, last + 1, step or 1)) for first, last, step in spans)
     return {"jobs": len(requests), "tasks": tasks}
 
 
-def _check_all(requests: list[JobRequest], is_remote: bool) -> None:
-    """So that a mistake in a later line is found before the first is queued."""
-    for request in requests:
-        submitting.tasks(request.copy(), lambda note: None)
-        if not is_remote:
-            submitting.check_now(request, os.fsencode(request.chdir or ""), request.environment_with_env())
+def _doubts(batch: _Batch, is_remote: bool) -> list[Note]:
+    """It refuses what is sure to fail, so that a mistake in a later line is found before the first is queued."""
+    if batch.requests[0].file:
+        notes = checking.doubts_of_request(batch.requests[0], is_remote)
+        return notes + checking.doubts_of_lines(batch.by_line, is_remote, is_one_sweep=True)
+    # The other fields are first tried with a harmless command, so that a mistake in them is blamed on no line.
+    harmless = batch.shared.copy()
+    harmless.command = [b"/bin/sh", b"-c", b"true"]
+    checking.doubts_of_request(harmless, is_remote)
+    notes = batch.notes + checking.doubts_of_grid(batch.shared.param)
+    return notes + checking.doubts_of_lines(batch.by_line, is_remote, is_one_sweep=False)
 
 
 def submit(form: Form, hosts: Hosts) -> Message:
-    """With the same checks and warnings as `gpuctl submit`."""
+    """Returns the new jobs. If there are doubts that the user has not seen, it returns those and queues nothing."""
     backend = hosts.named(form.host).backend if form.host else hosts.backend
     is_remote = backend.target is not None
     refs: list[JobRef] = []
     notes: list[Note] = []
     with _worded_for_the_form():
-        requests = _requests(form, is_remote, notes)
-        if len(requests) > 1:
-            _check_all(requests, is_remote)
+        batch = _batch(form, is_remote)
+        doubts, requests = _doubts(batch, is_remote), batch.requests
+        if doubts and not form.is_sure:
+            return shapes.doubted(doubts)
         after = backends.resolved(requests[0].after, backend.target)  # once, or `last` would be the line before
         for done, request in enumerate(requests):
             request.after = after
@@ -162,4 +180,5 @@ def submit(form: Form, hosts: Hosts) -> Message:
                 what = f"only the first {done} of {len(requests)} commands are queued: {refusal.message}"
                 notes.append(warning(what, refusal.hint))
                 break
-    return shapes.queued(refs, notes)
+    seen = {doubt.hint for doubt in doubts}  # a doubt's text may have gained the number of its line
+    return shapes.queued(refs, [note for note in notes if note.hint not in seen])

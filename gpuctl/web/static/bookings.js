@@ -2,16 +2,16 @@
 
 import { post } from "./api.js";
 import { empty, h } from "./dom.js";
-import { clock, isoDay, moment } from "./format.js";
+import { isoMinute, moment, period } from "./format.js";
 import { ask, field, fill, flag } from "./forms.js";
 import { badge, headRow } from "./jobs.js";
 import { toast } from "./toast.js";
+import { zoneNotice } from "./zone.js";
 
-const forInput = (seconds) => (seconds ? `${isoDay(new Date(1000 * seconds))}T${clock(new Date(1000 * seconds))}` : "");
-const withZone = (typed) => typed && new Date(typed).toISOString().replace(".000Z", "+00:00"); // the server's zone may differ
+const forInput = (time) => (time ? isoMinute(time) : "");
 
-function times(booking) {
-  return `from ${moment(booking.begins)} until ${booking.ends ? moment(booking.ends) : "an admin ends it"}`;
+function times({ begins, ends }) {
+  return ends ? `from ${period(begins, ends)}` : `from ${moment(begins)} until an admin ends it`;
 }
 
 // `hosts` are the timeline's. `chosen` is what was selected on it, if anything.
@@ -22,7 +22,7 @@ export function askToBook(hosts, chosen = {}) {
     h("div.fields.pairs", null,
       field("from", "From", null, { type: "datetime-local", max: "9999-01-01T00:00" }),
       field("until", "Until", null, { type: "datetime-local", max: "9999-01-01T00:00", required: true })),
-    h("p.dim", null, "With no start, it begins now."),
+    h("p.dim", null, "With no start, it begins now. ", zoneNotice()),
     h("div.fields", null,
       hosts.length > 1 && hostField,
       field("gpu_ids", "These GPUs", "such as 0,2"), field("gpus", "Or how many", "1"),
@@ -31,8 +31,8 @@ export function askToBook(hosts, chosen = {}) {
     isAdmin && flag("maintenance", "Maintenance: nobody may use them"),
   ];
 
-  async function act({ host = hosts[0].target ?? "", from, until, ...fields }) {
-    const booking = await post("bookings", { host, fields: { ...fields, from: withZone(from), until: withZone(until) } });
+  async function act({ host = hosts[0].target ?? "", ...fields }) {
+    const booking = await post("bookings", { host, fields });
     const what = booking.user ? `books GPU ${booking.gpus} for ${booking.user}` : `takes GPU ${booking.gpus} out of service`;
     toast(`${booking.ref} ${what} ${times(booking)}`, booking.at_risk ? [`It is at risk: ${booking.risk}`] : []);
   }

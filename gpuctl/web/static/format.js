@@ -1,5 +1,7 @@
 // Figures in the words that gpuctl uses.
 
+import { toWall } from "./zone.js";
+
 const GIB = 2 ** 30;
 const pad = (number) => String(number).padStart(2, "0");
 
@@ -21,13 +23,23 @@ export function duration(seconds) {
   return large.join("") + (small?.[0] ? pad(small[0]) + small[1] : "");
 }
 
-export const day = (date) => date.toLocaleDateString(undefined, { month: "short", day: "numeric" });
-export const isoDay = (date) => `${date.getFullYear()}-${pad(date.getMonth() + 1)}-${pad(date.getDate())}`;
+// These take a time in seconds, and write it in the page's zone.
+const wallDate = (time) => new Date(1000 * toWall(time));
+export const isoMinute = (time) => wallDate(time).toISOString().slice(0, 16);
+const isoDay = (time) => isoMinute(time).slice(0, 10);
+export const clock = (time) => isoMinute(time).slice(11);
+export const day = (time) => dayOfDate(isoDay(time));
 
-export const clock = (date) => `${pad(date.getHours())}:${pad(date.getMinutes())}`;
+// For a date such as "2027-01-07".
+export const dayOfDate = (date) => new Date(date).toLocaleDateString(undefined, { month: "short", day: "numeric", timeZone: "UTC" });
 
-export function moment(seconds, exact = false) {
-  const date = new Date(1000 * seconds);
-  const time = exact ? `${clock(date)}:${pad(date.getSeconds())}` : clock(date);
-  return isoDay(date) === isoDay(new Date()) ? time : `${day(date)} ${time}`;
+export function moment(time, exact = false) {
+  const text = exact ? `${clock(time)}:${pad(wallDate(time).getUTCSeconds())}` : clock(time);
+  return isoDay(time) === isoDay(Date.now() / 1000) ? text : `${day(time)} ${text}`;
+}
+
+// Both ends have their day, unless it is the same.
+export function period(begins, ends) {
+  if (isoDay(begins) === isoDay(ends)) return `${moment(begins)} until ${clock(ends)}`;
+  return `${day(begins)} ${clock(begins)} until ${day(ends)} ${clock(ends)}`;
 }

@@ -46,6 +46,11 @@ export function showRefusal(where, error) {
   where.scrollIntoView({ block: "center" });
 }
 
+// What may be a mistake, shown before anything is queued. Each doubt has a message and a hint, as a refusal does.
+export function doubtBox(doubts, ...more) {
+  return h("div.doubts", null, doubts.map(({ message, hint }) => h("div", null, h("strong", null, message), h("div", null, hint))), more);
+}
+
 // `act` gets the fields' values. The dialog closes when that has succeeded, and shows its refusal otherwise.
 // With `isRisky`, Enter at first means no. Returns the form.
 export function ask({ title, content, yes, no = "Close", isRisky = false, act }) {

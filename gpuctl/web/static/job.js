@@ -22,8 +22,11 @@ function ownSeries(job, gpu, trends) {
   return Object.entries(trends?.gpus[gpu.uuid] ?? {}).map(([name, values]) => [name, values.map((v, at) => (isOwn(at) ? v : null))]);
 }
 
+const heldGpus = (job) => job.stints.some((stint) => stint.gpus.length > 0);
+
 function plots(job, gpus, trends) {
-  if (!job.stints.length) return empty(job.ended ? "It held no GPU." : "It holds no GPU yet.");
+  if (!job.wanted && !heldGpus(job)) return empty("It asked for no GPU.");
+  if (!heldGpus(job)) return empty(job.ended ? "It held no GPU." : "It holds no GPU yet.");
   const [since, until] = [job.stints[0].begun, job.stints.at(-1).ended];
   const figures = gpus.filter((gpu) => (gpu.target ?? null) === job.target).flatMap((gpu) => {
     const series = ownSeries(job, gpu, trends);
@@ -115,7 +118,7 @@ export function jobPage(main, signal, shell, ref) {
     }
     if (isFirst) log.append(...logSection(job, signal, () => job));
     update(bottom, record(job));
-    if (job.stints.length) {
+    if (heldGpus(job)) {
       const [since, until] = [Math.floor(job.stints[0].begun), job.ended && Math.ceil(job.ended)];
       trends = (await get("trends", { since, until, host: job.target }))[job.target ?? ""];
     }

@@ -13,6 +13,7 @@ export const idleBadge = (job) => job.idle && badge("idle", `idle ${duration(job
 export const what = (job) => job.name ?? job.command;
 export const paramsText = (params) => Object.entries(params).map(([name, value]) => `${name}=${value}`).join(" ");
 export const timeRun = (job, now) => Math.max(0, (job.ended ?? now) - job.started - job.time_suspended);
+export const timeLeft = (job) => job.time_left !== null && `${duration(job.time_left)} left`;
 
 function stateText(job) {
   if (job.lingering) return "running, containers only";
@@ -44,8 +45,10 @@ function placeText(job) {
 
 function details(job) {
   const hasReason = job.state !== "done" && !(job.tasks && job.gpus.length);
+  const reasonCountsTasks = hasReason && job.started && job.ended; // as that of an ended sweep does
   const parts = [
-    job.progress,
+    !reasonCountsTasks && job.progress,
+    timeLeft(job),
     placeText(job),
     hasReason && job.reason,
     job.estimate && `should start by ${moment(job.estimate + 59)}`,

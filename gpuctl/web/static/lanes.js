@@ -68,7 +68,6 @@ function slivers(view, clusters, rows) {
 
 function band(view, booking) {
   const ends = booking.ends ?? Infinity;
-  if (!isInView(view, booking.begins, ends)) return null;
   const text = `${booking.id} ${booking.user ?? "maintenance"}`;
   const title = `${text}, from ${moment(booking.begins)}${booking.ends ? ` to ${moment(ends)}` : ""}`;
   const style = `${booking.user ? colour(booking.user) : ""};${extent(view, booking.begins, ends)}`;
@@ -86,14 +85,18 @@ function trouble(view, { state, reason }) {
 function gpuLane(view, host, gpu) {
   const untilOf = (bar) => (bar.is_running ? bar.ended + (bar.time_left ?? OPEN_PART * view.span) : bar.ended);
   const bars = host.bars.filter((bar) => bar.gpu === gpu).map((bar) => ({ ...bar, until: untilOf(bar) }));
-  const [items, rows] = inRows([...bars, ...host.clusters.filter((cluster) => cluster.gpu === gpu)]);
+  const [items, jobRows] = inRows([...bars, ...host.clusters.filter((cluster) => cluster.gpu === gpu)]);
+  const bookings = host.bookings.filter((booking) => booking.gpus.includes(gpu) && isInView(view, booking.begins, booking.ends ?? Infinity));
+  // A band is as high as its lane, so one more row keeps it in sight below a job's bar.
+  const isCovered = (booking) => bars.some((bar) => bar.until > booking.begins && bar.begun < (booking.ends ?? Infinity));
+  const rows = bookings.some(isCovered) ? jobRows + 1 : jobRows;
   const clusters = items.filter((item) => item.slivers);
   const name = `GPU ${gpu}${host.target ? ` of ${host.target}` : ""}`;
   return [
     h("span.dim", null, `GPU ${gpu}`),
     h("div.lane", { "data-gpu": gpu, role: "group", "aria-label": name, style: `--rows:${rows}` },
       slivers(view, clusters, rows),
-      host.bookings.filter((booking) => booking.gpus.includes(gpu)).map((booking) => band(view, booking)),
+      bookings.map((booking) => band(view, booking)),
       host.troubles.filter((each) => each.gpu === gpu).map((each) => trouble(view, each)),
       items.map((item) => (item.slivers ? clusterMark(view, item) : jobBlocks(view, item)))),
   ];

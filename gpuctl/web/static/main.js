@@ -8,6 +8,7 @@ import { nowPage, summary } from "./now.js";
 import { submitPage } from "./submit.js";
 import { timelinePage } from "./timeline.js";
 import { usagePage } from "./usage.js";
+import { zoneNotice } from "./zone.js";
 
 const PAGES = { "": nowPage, timeline: timelinePage, submit: submitPage, usage: usagePage, job: jobPage };
 const [main, theme] = [document.querySelector("main"), document.getElementById("theme")];
@@ -31,6 +32,7 @@ function route() {
   leaving?.abort();
   [leaving, shell] = [new AbortController(), {}];
   main.replaceChildren();
+  update(document.getElementById("zone"), zoneNotice());
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#/${name}` ? "page" : null;
   (PAGES[name] ?? lostPage)(main, leaving.signal, shell, ref);
   scrollTo(0, 0);

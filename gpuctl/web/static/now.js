@@ -2,18 +2,24 @@
 
 import { get, poll, refresh } from "./api.js";
 import { chooser, empty, h, heading, update } from "./dom.js";
-import { count, duration, size } from "./format.js";
-import { badge, idleBadge, jobLink, jobTable, timeRun, what } from "./jobs.js";
+import { count, duration, moment, size } from "./format.js";
+import { badge, idleBadge, jobLink, jobTable, timeLeft, timeRun, what } from "./jobs.js";
 import { Pager } from "./pager.js";
 import { plot } from "./plot.js";
 
 const SPANS = { "5 minutes": 300, "30 minutes": 1800, "8 hours": 28800, "A day": 86400, "A week": 604800 };
 
+function nextBooking({ next_booking: booking }, now) {
+  if (!booking) return null;
+  const purpose = booking.user ? `booked for ${booking.user}` : "maintenance";
+  return h("li.booked", null, `${purpose} from ${moment(booking.begins)}, in ${duration(booking.begins - now)}`);
+}
+
 function tenants(gpu, now) {
   const holders = gpu.holders.map((job) =>
     h("li", null,
       h("div", null, h("strong", null, job.user), " ", jobLink(job.ref), " ",
-        h("span.dim", null, job.started ? duration(timeRun(job, now)) : "starting"), " ", idleBadge(job)),
+        h("span.dim", null, job.started ? duration(timeRun(job, now)) : "starting", timeLeft(job) && `, ${timeLeft(job)}`), " ", idleBadge(job)),
       h("div.cut.dim", { title: job.command }, what(job))));
   const suspended = gpu.suspended_jobs.map((job) =>
     h("li", null, h("strong", null, job.user), " ", jobLink(job.ref), " ", badge("suspended")));
@@ -24,7 +30,7 @@ function tenants(gpu, now) {
     return h("li", null, h("strong", null, each.user), " ", [...facts, lease].filter(Boolean).join(", "));
   });
   const reason = gpu.reason && !(gpu.state === "busy" && named.length) && h("li", null, gpu.reason);
-  return [holders, named, strangers.length > 3 && h("li.dim", null, `${strangers.length - 3} more`), reason, suspended];
+  return [holders, named, strangers.length > 3 && h("li.dim", null, `${strangers.length - 3} more`), reason, suspended, nextBooking(gpu, now)];
 }
 
 function card(gpu, now, trends, span) {

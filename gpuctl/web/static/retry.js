@@ -3,7 +3,7 @@
 import { get, LONG_PATIENCE, post } from "./api.js";
 import { h } from "./dom.js";
 import { count } from "./format.js";
-import { ask, field, fill, flag } from "./forms.js";
+import { ask, doubtBox, field, fill, flag } from "./forms.js";
 import { jobLinks } from "./jobs.js";
 import { toast } from "./toast.js";
 
@@ -28,6 +28,14 @@ function whatItFollows({ was_to_follow, after }) {
   ];
 }
 
+function whatItDrops({ job, dropped }) {
+  const doubts = dropped.map((retry) => ({
+    message: `This retry has the settings of job ${job.ref}, and drops the changes of job ${retry.job}: ${retry.changes}`,
+    hint: ["To keep them, give them again below, or retry ", jobLinks([retry.job]), " instead."],
+  }));
+  return doubts.length > 0 && doubtBox(doubts);
+}
+
 // `suggested` has the changes that should mend a failure, and may have its `cause`.
 export async function askToRetry(ref, suggested) {
   const plan = await get(`jobs/${ref}/retry`, { cause: suggested.cause }, LONG_PATIENCE);
@@ -35,9 +43,10 @@ export async function askToRetry(ref, suggested) {
   const content = [
     h("p.code.cut", null, plan.job.command),
     h("p", null, whatRuns(plan, suggested.cause)),
+    whatItDrops(plan),
     whatItFollows(plan),
     h("div.fields", null, Object.entries(CHANGES).map(([name, label]) => field(name, label, plan.asked_for[name] ?? "as before"))),
-    field("env", "Variables", "NAME=value, one on each line", { rows: 2 }),
+    field("env", "Variables", 'NAME=value or export NAME="a b", as in a shell', { rows: 2 }),
     flag("snapshot", plan.has_snapshot ? "Take a new snapshot, with the code as it is now" : "Take a snapshot of the code"),
     plan.has_dependants && flag("with_dependants", "Also queue the jobs that were to follow it"),
   ];

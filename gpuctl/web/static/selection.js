@@ -1,8 +1,9 @@
 // Chooses GPUs and a time on the timeline, by dragging or with the arrow keys.
 
 import { h, update } from "./dom.js";
-import { moment } from "./format.js";
+import { moment, period } from "./format.js";
 import { extent } from "./lanes.js";
+import { offsetAt } from "./zone.js";
 
 const LEAST_DRAG = 5; // pixels
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
@@ -13,7 +14,9 @@ export class Selection {
   #anchor = null;
   #head = null;
   #pressedAt = null; // in pixels, while a pointer is down
+  #pressedTime = null;
   #isShown = false;
+  #isPast = false; // the last drag was wholly over past time
 
   // `view` gives the timeline as it is drawn, and `status` is told what is selected.
   constructor(root, status, view, onChosen) {
@@ -30,12 +33,12 @@ export class Selection {
     return [...this.#chart.querySelectorAll(".lane[data-gpu]")];
   }
 
-  // Slots begin on the local clock's round times. None is wholly past, or beyond the right edge.
+  // Slots begin on the clock's round times. None is wholly past, or beyond the right edge.
   #cell(time, lane) {
     const { now, since, span, slot } = this.view();
     const inRange = Math.max(now, since, Math.min(time, since + span - 1));
-    const offset = 60 * new Date(1000 * inRange).getTimezoneOffset();
-    return { time: Math.floor((inRange - offset) / slot) * slot + offset, lane: Math.max(0, Math.min(lane, this.#lanes.length - 1)) };
+    const offset = offsetAt(inRange);
+    return { time: Math.floor((inRange + offset) / slot) * slot - offset, lane: Math.max(0, Math.min(lane, this.#lanes.length - 1)) };
   }
 
   #timeAt(event) {
@@ -51,7 +54,7 @@ export class Selection {
     if (event.button !== 0 || !event.target.closest(".lane[data-gpu]")) return;
     this.#clear();
     this.#chart = event.target.closest(".chart");
-    if (this.#timeAt(event) < this.view().now) return;
+    this.#pressedTime = this.#timeAt(event);
     this.#pressedAt = [event.clientX, event.clientY];
     this.#anchor = this.#head = this.#cellAt(event);
   }
@@ -60,9 +63,10 @@ export class Selection {
     if (!this.#pressedAt) return;
     if (!event.buttons) return this.#clear(); // it was let go outside the timeline
     const distance = Math.hypot(event.clientX - this.#pressedAt[0], event.clientY - this.#pressedAt[1]);
-    if (!this.#isShown && distance < LEAST_DRAG) return;
+    if (!this.#isShown && !this.#isPast && distance < LEAST_DRAG) return;
     this.#chart.setPointerCapture(event.pointerId);
-    [this.#head, this.#isShown] = [this.#cellAt(event), true];
+    this.#isPast = Math.max(this.#pressedTime, this.#timeAt(event)) < this.view().now;
+    [this.#head, this.#isShown] = [this.#cellAt(event), !this.#isPast];
     this.draw();
   }
 
@@ -106,16 +110,16 @@ export class Selection {
   }
 
   #clear() {
-    [this.#isShown, this.#pressedAt] = [false, null];
+    [this.#isShown, this.#isPast, this.#pressedAt] = [false, false, null];
     this.draw();
   }
 
   // Call this again when they have been drawn anew.
   draw() {
     for (const mark of this.#chart?.querySelectorAll(".selected") ?? []) mark.remove();
-    if (!this.#isShown) return update(this.status);
+    if (!this.#isShown) return update(this.status, this.#isPast && "That time is past. To book, drag to the right of the red line.");
     const { lanes, gpus, begins, ends } = this.#chosen();
     for (const lane of lanes) lane.append(h("div.selected", { style: extent(this.view(), begins ?? this.view().now, ends) }));
-    update(this.status, `GPU ${gpus.join(",")} from ${begins ? moment(begins) : "now"} until ${moment(ends)}`);
+    update(this.status, `GPU ${gpus.join(",")} from ${begins ? period(begins, ends) : `now until ${moment(ends)}`}`);
   }
 }

@@ -3,9 +3,10 @@
 import { get, post, send } from "./api.js";
 import { h, stored, update } from "./dom.js";
 import { count } from "./format.js";
-import { field, fill, flag, inWordsOf, showRefusal, valuesOf } from "./forms.js";
+import { doubtBox, field, fill, flag, inWordsOf, showRefusal, valuesOf } from "./forms.js";
 import { jobLinks } from "./jobs.js";
 import { toast, toastRefusal } from "./toast.js";
+import { zoneNotice } from "./zone.js";
 
 // These describe one batch, and are emptied once it is queued. The others are kept for the next.
 const OF_ONE_BATCH = {
@@ -20,7 +21,7 @@ const commonFields = () => [
 const rareFields = () => [
   field("cpus", "CPUs", "such as 8"), field("ram", "RAM", "such as 32G"), field("array", "Tasks", "such as 0-99%4"),
   field("max_failures", "Hold after failures", "such as 5"), field("retries", "Retries", "0"),
-  field("after", "After jobs", "such as 12,13"), field("begin", "Not before", "such as 22:00"),
+  field("after", "After jobs", "such as 12,13"), field("begin", "Not before", "such as 22:00", { title: zoneNotice() }),
   field("notify", "Notify on", "start,end,fail"), field("output", "Log file", "optional"),
 ];
 const rareFlags = () => [
@@ -58,6 +59,7 @@ export function submitPage(main, signal, shell) {
     flag("snapshot", "Snapshot: run the code as it is now, whatever I edit meanwhile"),
     rare, outcome, h("div", null, button, h("span.dim", null, " or Ctrl-Enter")), lists.folders, lists.pythons, types);
   let [isLocal, previewing] = [null, null];
+  let doubted = null; // the form's values when doubts were last shown. Submit anyway holds only for those
 
   async function suggest() {
     if (!isLocal) return;
@@ -84,9 +86,20 @@ export function submitPage(main, signal, shell) {
     preview();
   }
 
-  async function submit() {
+  // Enter and Ctrl-Enter only check the form again, so that a key that is pressed twice does not pass over the doubts.
+  function showDoubts(doubts, values) {
+    if (signal.aborted) throw { message: `nothing was submitted: ${doubts[0].message}`, hint: doubts[0].hint };
+    doubted = JSON.stringify(values);
+    const anyway = h("button", { type: "button", onclick: () => trySubmit(doubted === JSON.stringify(valuesOf(form))) }, "Submit anyway");
+    const choice = h("div.bar", null, h("span", null, "Nothing is queued yet."), anyway);
+    outcome.replaceChildren(doubtBox(doubts.map((doubt) => inWordsOf(form, doubt)), choice));
+    outcome.scrollIntoView({ block: "center" });
+  }
+
+  async function submit(isSure) {
     const values = valuesOf(form);
-    const { jobs, said } = await post("jobs", request(values));
+    const { doubts, jobs, said } = await post("jobs", { ...request(values), is_sure: isSure });
+    if (doubts) return showDoubts(doubts, values);
     stored.set("last", JSON.stringify(values));
     if (stored.get("draft") === JSON.stringify(values)) stored.set("draft", JSON.stringify({ ...values, ...OF_ONE_BATCH }));
     toast(["Submitted ", jobs.length > 5 ? count(jobs.length, "job") : jobLinks(jobs)], said);
@@ -94,20 +107,14 @@ export function submitPage(main, signal, shell) {
   }
 
   const saveDraft = () => stored.set("draft", JSON.stringify(valuesOf(form)));
-  form.addEventListener("input", (event) => {
-    saveDraft();
-    preview();
-    if (event.target.name === "folder") suggest();
-  });
-  form.addEventListener("keydown", (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit());
-  form.addEventListener("submit", async (event) => {
-    event.preventDefault();
+
+  async function trySubmit(isSure) {
     if (form.ariaBusy) return;
     form.ariaBusy = "true";
     saveDraft();
     update(outcome);
     try {
-      await submit();
+      await submit(isSure);
     } catch (error) {
       if (error instanceof Error) throw error;
       if (signal.aborted) toastRefusal(inWordsOf(form, error), h("a", { href: "#/submit" }, "Back to the form"));
@@ -115,6 +122,17 @@ export function submitPage(main, signal, shell) {
     } finally {
       form.ariaBusy = null;
     }
+  }
+
+  form.addEventListener("input", (event) => {
+    saveDraft();
+    preview();
+    if (event.target.name === "folder") suggest();
+  });
+  form.addEventListener("keydown", (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit());
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    trySubmit(false);
   });
 
   function showPlaces(targets) {

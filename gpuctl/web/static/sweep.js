@@ -2,7 +2,7 @@
 
 import { h, heading } from "./dom.js";
 import { count, duration } from "./format.js";
-import { buttons, headRow, jobLink, jobLinks, paramsText, stateBadge, timeRun } from "./jobs.js";
+import { badge, buttons, headRow, jobLink, jobLinks, paramsText, stateBadge, timeRun } from "./jobs.js";
 
 export function remedyButton({ remedy }, text, label) {
   if (!remedy) return null;
@@ -10,15 +10,22 @@ export function remedyButton({ remedy }, text, label) {
   return h("button", { ...data, "aria-label": label }, text);
 }
 
-function taskRow(task, names, now) {
+// `retry` is the job that has mended the task or is running it again, if there is one.
+function taskState(task, retry) {
+  if (!retry) return stateBadge(task);
+  const outcome = retry.is_mended ? badge("done", "mended") : badge("running", "being retried");
+  return [outcome, " by ", jobLinks([retry.job])];
+}
+
+function taskRow(task, names, now, retry) {
   const values = names.map((name) => h("td.code.value", { "data-label": name, title: task.params[name] }, task.params[name]));
   return h("tr", { "data-key": task.ref },
     h("td", null, jobLink(task.ref, task.ref)),
-    h("td", null, stateBadge(task)),
+    h("td", null, taskState(task, retry)),
     values,
     h("td", null, task.started ? duration(timeRun(task, now)) : "–"),
     h("td.what", null, h(names.length ? "div.cut.code.dim.repeated" : "div.cut.code", { title: task.command }, task.command)),
-    h("td.actions", null, task.state !== "done" && buttons(task)));
+    h("td.actions", null, task.state !== "done" && !retry && buttons(task)));
 }
 
 function causeHeading(group) {
@@ -40,8 +47,13 @@ function failureRemarks(job) {
   ];
 }
 
+function progressBar(job) {
+  const parts = ["done", "failed", "cancelled", "running"].map((state) =>
+    h(`div.${state}`, { style: `width:${(100 * job.tasks[state]) / job.tasks.total}%` }));
+  return h("div.progress", { role: "img", "aria-label": job.progress }, parts);
+}
+
 export function sweepView(job) {
-  const { total, waiting, running } = job.tasks;
   const names = job.tasks.params ?? [];
   const titles = ["Task", "State", ...names, "Time", "Command"];
 
@@ -49,14 +61,14 @@ export function sweepView(job) {
     tasks.length > 0 &&
     h(spec, { "data-key": key },
       title && h("tr.group", null, h("th", { colspan: titles.length + 1, scope: "rowgroup" }, h("div.bar", null, title))),
-      tasks.map((task) => taskRow(task, names, job.now)));
+      tasks.map((task) => taskRow(task, names, job.now, job.failures?.retried[task.task])));
 
   const groups = job.failures?.groups ?? [];
   const above = new Set([...groups.flatMap((group) => group.rows), ...job.listed.running].map((task) => task.task));
   const others = job.listed.rows.filter((task) => !above.has(task.task));
   return [
     heading("Tasks", h("span", null, job.progress)),
-    h("progress", { max: total, value: total - waiting - running, "aria-label": "Tasks that have ended" }),
+    progressBar(job),
     h("div", null, job.failures && failureRemarks(job)),
     h("div.scrolls", null, h("table.jobs.tasks", { "aria-label": "Tasks" },
       headRow(titles),

@@ -3,10 +3,11 @@
 import { get, LONG_PATIENCE, poll, refresh } from "./api.js";
 import { askToBook, bookingTable } from "./bookings.js";
 import { chooser, empty, h, heading, update } from "./dom.js";
-import { clock, day, moment } from "./format.js";
+import { clock, day, period } from "./format.js";
 import { lanes, place } from "./lanes.js";
 import { Selection } from "./selection.js";
 import { legend } from "./users.js";
+import { fromWall, toWall } from "./zone.js";
 
 const [MINUTE, HOUR, DAY] = [60, 3600, 86400];
 const SPANS = { "An hour": HOUR, "8 hours": 8 * HOUR, "A day": DAY, "A week": 7 * DAY, "4 weeks": 28 * DAY };
@@ -17,18 +18,17 @@ const SCALES = {
 };
 const PAST_PART = 1 / 3;
 
-// Counted on the local clock from a midnight, so that they are round times.
-function tickDates(view) {
+// Counted on the clock from a midnight, so that they are round times.
+function tickTimes(view) {
   const [step] = SCALES[view.span];
-  const first = new Date(1000 * view.since);
-  const tick = (number) => new Date(first.getFullYear(), first.getMonth(), first.getDate(), 0, 0, number * step);
-  const dates = Array.from({ length: Math.ceil((view.span + DAY) / step) + 1 }, (_, number) => tick(number));
-  return dates.filter((date) => view.since <= date / 1000 && date / 1000 < view.since + 0.93 * view.span);
+  const midnight = Math.floor(toWall(view.since) / DAY) * DAY;
+  const times = Array.from({ length: Math.ceil((view.span + DAY) / step) + 1 }, (_, number) => fromWall(midnight + number * step));
+  return times.filter((time) => view.since <= time && time < view.since + 0.93 * view.span);
 }
 
 function axis(view) {
-  const ticks = tickDates(view).map((date) =>
-    h("span", { style: `left:${place(view, date / 1000)}%` }, clock(date) === "00:00" ? day(date) : clock(date)));
+  const ticks = tickTimes(view).map((time) =>
+    h("span", { style: `left:${place(view, time)}%` }, clock(time) === "00:00" ? day(time) : clock(time)));
   return [h("span"), h("div.ticks.dim", null, ticks)];
 }
 
@@ -76,7 +76,7 @@ export function timelinePage(main, signal) {
     const reply = await get("timeline", { span: seconds, before: Math.round(seconds * (PAST_PART - shift / 2)) }, LONG_PATIENCE);
     view = { ...reply, slot: SCALES[seconds][1] };
     book.disabled = false;
-    update(range, `From ${moment(view.since)} until ${moment(view.since + view.span)}`);
+    update(range, `From ${period(view.since, view.since + view.span)}`);
     update(charts, view.problems.map((text) => h("p.problem", null, text)), view.hosts.map((host) => chart(view, host)), key(view));
     update(list, bookingTable(view.hosts.flatMap((host) => host.bookings)));
     selection.draw();

@@ -2,7 +2,7 @@
 
 import { get, LONG_PATIENCE, poll, refresh } from "./api.js";
 import { chooser, empty, h, update } from "./dom.js";
-import { day, duration, hours, moment, percent } from "./format.js";
+import { dayOfDate, duration, hours, percent, period } from "./format.js";
 import { colour, legend } from "./users.js";
 
 const PERIODS = { Today: "today", "7 days": "7d", "30 days": "30d", "90 days": "90d" };
@@ -28,11 +28,10 @@ function byUser({ users, total }) {
     users.length > 1 && h("tfoot", null, userRow("Total", null, total)));
 }
 
-// The days are the server's, whose time zone may not be the browser's.
 function byDay(report) {
   const days = report.dates.map((date) => {
     const rows = report.days.filter((row) => row.period === date);
-    return { name: day(new Date(`${date}T12:00`)), rows, total: rows.reduce((sum, row) => sum + row.gpu_seconds, 0) };
+    return { name: dayOfDate(date), rows, total: rows.reduce((sum, row) => sum + row.gpu_seconds, 0) };
   });
   const most = Math.max(...days.map((each) => each.total), 1e-9);
   const columns = days.map(({ name, rows }) => {
@@ -48,16 +47,16 @@ function byDay(report) {
 }
 
 export function usagePage(main, signal) {
-  const period = chooser("Period", "period", PERIODS, "30d", refresh);
+  const choice = chooser("Period", "period", PERIODS, "30d", refresh);
   const charts = h("div", null, empty("Loading…"));
-  main.append(h("div.bar", null, h("h1", null, "GPU-hours"), period), charts);
+  main.append(h("div.bar", null, h("h1", null, "GPU-hours"), choice), charts);
   poll(signal, 2, charts, async () => {
-    const since = period.value;
+    const since = choice.value;
     const report = await get("report", { since }, LONG_PATIENCE).catch((error) => {
       throw error.code === "away" ? { ...error, code: "refused" } : error; // of a pool, the other hosts may still answer
     });
     update(charts,
-      h("p.dim.period", null, `From ${moment(report.since)} until ${moment(report.now, true)}, as in `, h("code", null, `gpuctl report --since ${since}`)),
+      h("p.dim.period", null, `From ${period(report.since, report.now)}, as in `, h("code", null, `gpuctl report --since ${since}`)),
       report.users.length ? [byUser(report), report.dates.length > 1 && byDay(report)] : empty("No job ran in that time."));
   });
 }
