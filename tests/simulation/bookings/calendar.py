@@ -20,6 +20,7 @@ class Entry:
     key: str
     uid: int | None  # None for a maintenance window
     by_admin: bool
+    admin_tried_a_change: bool = False  # if that made it larger, it counts as an admin's
     id: int | None = None
     told: dict | None = None  # the last reply about it, unless it may have changed since
     changing: bool = False
@@ -80,7 +81,7 @@ class Calendar:
         for entry, view in self.shown.items():
             self._check_size(view)
             self._ends[entry] = end_of(view)
-            if entry.by_admin and view["begins"] <= wall:
+            if (entry.by_admin or entry.admin_tried_a_change) and view["begins"] <= wall:
                 self._granted_at |= {(entry.uid, index): self._world.agenda.now for index in view["gpus"]}
         self._check_overlaps(daemon.table.paused)
 

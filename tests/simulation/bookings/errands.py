@@ -110,7 +110,7 @@ def _change(errand, verb, fields, entry=None):
     entry = errand.rng.choice(entries)
     errand.proc.uid = entry.uid if entry.uid and errand.maybe(0.6) else ADMIN
     entry.changing, entry.told = True, None
-    entry.by_admin |= verb == "update_reservation" and errand.proc.uid == ADMIN
+    entry.admin_tried_a_change |= verb == "update_reservation" and errand.proc.uid == ADMIN
     if reply := (yield from errand.link.insist(verb, id=entry.id, **fields)):
         _heard(errand, entry, reply, fields)
     entry.changing = False
