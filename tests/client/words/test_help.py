@@ -22,7 +22,8 @@ def test_a_verb_has_examples_that_it_accepts(verb):
     examples = re.findall(rf"^  (?:\w+=\$\()?gpuctl {verb} ([^)\n]*)", help_of(verb), re.MULTILINE)
     assert examples
     for example in examples:
-        scanning.typer_command(verb).make_context(verb, shlex.split(example))
+        # The command keeps the help option of its first context, and later tests get the same command.
+        scanning.typer_command(verb).make_context(verb, shlex.split(example), **app.app.info.context_settings)
 
 
 @pytest.mark.parametrize("verb", VERBS)

@@ -43,7 +43,9 @@ printenv SLURM_NTASKS SLURM_PROCID || srun printenv SLURM_NTASKS || echo no clus
     assert output(gpud, gpud.ok("retry", id, "--ram", "200M").strip()) == "1 2 3 200 3 -n two words\nno cluster\n"
 
     inner = (gpud.folder / "inner").read_text()
-    assert f"PATH={gpud.env['PATH']}\n" in inner
+    variables = dict(line.partition("=")[::2] for line in inner.splitlines())
+    for_containers = variables.get("GPUD_STAND_INS")  # on a machine that has Docker
+    assert variables["PATH"] == ":".join(filter(None, [for_containers, gpud.env["PATH"]]))
     assert not [line for line in inner.splitlines() if line.startswith(("SLURM", "BASH_ENV", "GPUD_SCRIPT", "OMP_"))]
     copy = Path((gpud.folder / "copy").read_text().strip())
     assert copy.name == script
