@@ -71,11 +71,14 @@ class Calendar:
 
     def look(self, daemon):
         bookings, wall = daemon.table.state.bookings, self._world.kernel.now().wall
+        true_time = self._world.kernel.true_time()
         for booking in bookings.values():
             self._is_named(self.entries[booking.reason], booking.id)
         for entry in self.entries.values():
             if entry.told:
                 self._check_kept(entry, bookings.get(entry.id))
+            elif entry.id not in bookings and self._ends.get(entry, math.inf) < true_time - KEPT_FOR:
+                entry.id = None  # it is history, and its key is forgotten with it
         to_come = [booking for booking in bookings.values() if not booking.cancelled and wall < booking.until]
         self.shown = {self.entries[view["reason"]]: view for view in booking_views.reservations(daemon.table, to_come)}
         for entry, view in self.shown.items():
