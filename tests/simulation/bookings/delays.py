@@ -10,6 +10,7 @@ class Delays:
     def __init__(self, world):
         self._world = world
         self._last = -math.inf
+        self._could_not_write = False
         self._waits = []  # when each one that is under way began
 
     def note(self):
@@ -31,6 +32,9 @@ class Delays:
         """The last moment at which the daemon was away, could not write, or was kept waiting."""
         world, daemon = self._world, self._world.host.daemon
         is_kept_waiting = self._waits and world.agenda.now > self._waits[0] + SLOW
-        if daemon is None or daemon.table.unwritable or is_kept_waiting:
+        cannot_write = daemon is not None and bool(daemon.table.unwritable)
+        # A disk that was full at the last look was so until this one, since its recovery is a step of the daemon's.
+        if daemon is None or cannot_write or self._could_not_write or is_kept_waiting:
             self.note()
+        self._could_not_write = cannot_write
         return self._last
