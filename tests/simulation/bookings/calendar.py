@@ -82,7 +82,7 @@ class Calendar:
         to_come = [booking for booking in bookings.values() if not booking.cancelled and wall < booking.until]
         self.shown = {self.entries[view["reason"]]: view for view in booking_views.reservations(daemon.table, to_come)}
         for entry, view in self.shown.items():
-            self._check_size(view)
+            self._check_size(view, bookings[entry.id])
             self._ends[entry] = end_of(view)
             if (entry.by_admin or entry.admin_tried_a_change) and view["begins"] <= wall:
                 self._granted_at |= {(entry.uid, index): self._world.agenda.now for index in view["gpus"]}
@@ -110,10 +110,12 @@ class Calendar:
         """How many GPUs the daemon does not know of, since they vanished before it started."""
         return len(self._world.gpus.cards) - len(self._world.host.daemon.table.state.gpus)
 
-    def _check_size(self, view):
+    def _check_size(self, view, booking):
         demand, gpus = view["demand"], view["gpus"]
         is_explained = view["at_risk"] or view["state"] == "lent" or view["kind"] == "maintenance"
-        if 0 < demand["gpus"] - len(gpus) <= self._forgotten() and is_explained:
+        # A GPU that was lost before the daemon ever read it has a made-up name, until it answers.
+        unnamed = sum(uuid.startswith("unknown-") for uuid in booking.uuids)
+        if 0 < demand["gpus"] - len(gpus) <= self._forgotten() + unnamed and is_explained:
             return
         if len(gpus) != demand["gpus"] or sorted(demand["gpu_ids"] or gpus) != gpus:
             self._require(False, "no overbooking", f"{view} has other GPUs than were booked")
