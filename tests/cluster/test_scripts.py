@@ -65,6 +65,7 @@ def start_gpud(lab):
     """On Slurm's node, with as much as that has."""
     lab.write("/run/lab/n3/gpus.toml", '[[gpu]]\nname = "NVIDIA A100-SXM4-40GB"\nmemory = "40G"\ncount = 4\n')
     settings = 'cgroups = false\nsocket_mode = "0666"\nsocket_group = "root"\ncpus = 8\nram = "8000M"\n'
+    settings += 'sendmail = "/bin/true"\n'  # a mail that fails is told of in the job's log
     lab.write("/run/lab/n3/gpud.toml", settings)
     paths = "--socket $PWD/sock --state-dir state --config gpud.toml --simulate gpus.toml"
     lab.serve(f"cd /run/lab/n3; exec gpud serve {paths}", "n3", "gpud")
