@@ -26,10 +26,12 @@ soak: setup ## Ten million events of simulated faults, a thousand real kills, an
 	SOAK=1 $(BIN)/pytest -s --timeout 0 tests/crashes/test_storm.py tests/simulation tests/fuzz tests/store tests/core $(ARGS)
 
 # Between them, these use every dependency and start every kind of process that gpud has.
+# Release 0.1.0's daemon is left out, since it cannot start a job on conda's Python.
 OLDEST_TESTS := tests/client tests/core tests/releases tests/test_*.py tests/web/test_server.py \
 	$(wildcard $(patsubst %,tests/e2e/*/test_%.py,api bad_input check daemon executor metrics nvml nvml_states replay submit watch)) \
 	$(addprefix --ignore ,$(RANDOM_STORIES)) \
-	--deselect tests/e2e/views/test_api.py::test_it_is_typed
+	--deselect tests/e2e/views/test_api.py::test_it_is_typed \
+	--deselect tests/web/test_server.py::test_the_first_releases_daemon_is_shown_and_retries
 
 test-oldest: ## Python 3.10, and the lowest allowed version of each dependency. It needs python3.10 or micromamba
 	@python=$$(tools/oldest-python) && PYTHON=$$python VENV=build/oldest tools/setup requirements-oldest.lock

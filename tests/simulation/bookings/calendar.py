@@ -108,7 +108,8 @@ class Calendar:
 
     def _forgotten(self):
         """How many GPUs the daemon does not know of, since they vanished before it started."""
-        return len(self._world.gpus.cards) - len(self._world.host.daemon.table.state.gpus)
+        known = self._world.host.daemon.table.state.gpus
+        return sum(card.gpu.uuid not in known for card in self._world.gpus.cards)
 
     def _check_size(self, view, booking):
         demand, gpus = view["demand"], view["gpus"]
