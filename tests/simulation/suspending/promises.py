@@ -120,6 +120,9 @@ class Suspensions:
             if not tenure.is_away and self._is_held_by_driver(tenure):
                 self._reached["resume is put off"] += 1
                 self.put_off.add(tenure)
+            # A second process that came during the save keeps the GPU, and the daemon will undo the save.
+            on_gpus = (proc for card in self._world.gpus.cards for proc in card.procs)
+            tenure.is_hindered |= any(proc.alive and proc.tenure is tenure for proc in on_gpus)
             self._check_consent(tenure)
             self._leaves(tenure)
 
