@@ -122,6 +122,18 @@ def test_a_command_that_ends_before_its_signal_keeps_its_own_outcome():
     assert (job.state, job.cause) == ("done", "exit")
 
 
+@pytest.mark.parametrize("force", [False, True])
+def test_a_cancel_holds_if_the_command_fails_before_the_signal_of_its_time_limit(force):
+    machine = Machine(gpus=1)
+    machine.signals_arrive = False
+    job = machine.ask(kind="submit", batch=Batch(b"/log", retries=2), time=60)
+    machine.reads()
+    machine.send(events.TimeUp(job))
+    machine.cancel(job, force=force)
+    machine.exits(job, status=1)
+    assert (job.state, job.attempt) == ("cancelled", 1)
+
+
 def test_a_gpu_that_vanishes_stays_in_view():
     machine = Machine(gpus=2)
     machine.samples.pop()

@@ -45,7 +45,9 @@ def _may_run_again(table: Table, job: Job) -> bool:
         return True
     if job.outcome == "lost":
         return job.spec.batch is not None
-    return job.outcome == "failed" and endings.has_retries(table, job)
+    # Until the signal of a time limit reaches the command, that may still fail by itself.
+    may_fail = job.outcome == "failed" or (job.outcome == "timeout" and job.id in table.unsignalled)
+    return may_fail and endings.has_retries(table, job)
 
 
 def cancel_if_waiting(table: Table, job: Job, verdict: Verdict, now: Now) -> list[Record]:
