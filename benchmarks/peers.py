@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.rig import GPUS, Rig, disk_folder, interleaved, report, slurm_lab, spawn, submit, timed
 from tests.cluster import slurm
-from tests.support.harness import Wire
+from tests.support.harness import GPUCTL, Wire
 
 TASKS, QUEUED, CHAIN = 1000, 10_000, 8
 FILL_SLURM = f"""sbatch --gres=gpu:{GPUS} --wrap 'sleep 9999' &&
@@ -127,6 +127,6 @@ def json_listing():
         steps = {
             "entering the lab": partial(timed, lab.command(["true"], None, None), gpud.env),
             "squeue --json": partial(timed, lab.command(["squeue", "--json"], None, None), gpud.env),
-            "gpuctl ls --json": partial(timed, "gpuctl ls --json", gpud.env),
+            "gpuctl ls --json": partial(timed, [GPUCTL, "ls", "--json"], gpud.env),
         }
         report(f"Listing {QUEUED} queued jobs as JSON, beside Slurm 24.11", interleaved(steps, 7), "squeue --json")
