@@ -194,7 +194,9 @@ def test_a_console_script_of_an_editable_install_and_the_environments_own_hooks(
     (packages / "sitecustomize.py").write_text("import sys; sys.chained = 'chained'")
     project.write({"env/bin/tool": "#!/usr/bin/env python\nimport pkg, sys\nprint(pkg.WORD, sys.chained)"})
     path = f"{project.root}/env/bin:/usr/bin:/bin"
-    job = project.submit("bash", "-c", "tool; echo $FROM_HOOK", PATH=path, BASH_ENV=f"{project.root}/hook.sh")
+    # Without PYTHONPATH, Debian's own sitecustomize.py would hide that one.
+    variables = {"PATH": path, "BASH_ENV": f"{project.root}/hook.sh", "PYTHONPATH": str(packages)}
+    job = project.submit("bash", "-c", "tool; echo $FROM_HOOK", **variables)
     project.delete("src")
     assert job.files == ["hook.sh", "src/pkg/__init__.py"]
     assert job.run().split() == ["frozen", "chained", "1"]
