@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from gpuctl.client.notes import warning
+from gpuctl.web.acting import checking
 from gpuctl.web.reading.bars import Bar, Sliver, sort_out
 from tests.releases import source
 from tests.releases.source import use_code
@@ -350,3 +352,8 @@ def test_the_first_releases_daemon_is_shown_and_retries(gpud):
     (retry,) = web.api(f"jobs/{sweep}/retry", {})["jobs"]
     assert gpud.job(int(retry))["tasks"]["total"] == 1
     assert "too old" in web.api("bookings", {"fields": {"until": SOON}})["error"]["message"]
+
+
+def test_a_doubt_with_no_hint_hides_no_other_warning():
+    doubt, of_daemon = warning("an odd command"), warning("no mail can be sent")
+    assert checking.without_doubts([warning("an odd command"), of_daemon], [doubt]) == [of_daemon]

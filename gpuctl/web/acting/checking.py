@@ -56,6 +56,12 @@ def doubts_of_lines(jobs: dict[int, JobRequest], is_remote: bool, *, is_one_swee
     return doubts
 
 
+def without_doubts(notes: list[Note], doubts: list[Note]) -> list[Note]:
+    """The notes that the user has not seen yet. A doubt goes by its hint, as its text may have gained a line number."""
+    seen = {doubt.hint or doubt.text for doubt in doubts}
+    return [note for note in notes if (note.hint or note.text) not in seen]
+
+
 def _of_line(job: JobRequest, is_remote: bool, is_one_sweep: bool) -> list[Note]:
     if not is_one_sweep:
         return doubts_of_request(job, is_remote) + _of_placeholders(job)

@@ -180,5 +180,4 @@ def submit(form: Form, hosts: Hosts) -> Message:
                 what = f"only the first {done} of {len(requests)} commands are queued: {refusal.message}"
                 notes.append(warning(what, refusal.hint))
                 break
-    seen = {doubt.hint for doubt in doubts}  # a doubt's text may have gained the number of its line
-    return shapes.queued(refs, [note for note in notes if note.hint not in seen])
+    return shapes.queued(refs, checking.without_doubts(notes, doubts))
