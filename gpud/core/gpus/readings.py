@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from gpud.core.gpus import bystanders, health, memory_advice, metering, unleased_metering
+from gpud.core.gpus import bystanders, health, memory_advice, metering, unidentified, unleased_metering
 from gpud.core.gpus.status import awaits_reading, leftover, status_of
 from gpud.core.state.model import Gpu, Now, Reading, Sample
 from gpud.core.state.records import Cleared, Inventory, Noted, Record
@@ -33,6 +33,7 @@ def take_in(table: Table, reading: Reading, before_event: int, now: Now) -> list
     gpus = _inventory(table)
     if gpus != table.state.gpus:
         records.append(Inventory(now.wall, tuple(gpus.values())))
+        records += unidentified.pass_on(table, gpus, now)
     records += [Cleared(now.wall, uuid) for uuid in table.state.vacancies if not leftover(table, uuid)]
     metering.take_in(table, now)
     memory_advice.take_in(table, now)
@@ -60,7 +61,7 @@ def _identified(table: Table, samples: tuple[Sample, ...]) -> list[Sample]:
         if sample.gpu:
             identified.append(sample)
         else:
-            unknown = Gpu(f"unknown-{sample.index}", sample.index, "unknown GPU")
+            unknown = unidentified.made_up_gpu(sample.index)
             identified.append(replace(sample, gpu=silent.get(sample.index, unknown)))
     return identified
 

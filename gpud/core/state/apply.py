@@ -35,6 +35,7 @@ from gpud.core.state.records import (
     Exited,
     Faulted,
     GpuRecord,
+    Identified,
     Inventory,
     JobRecord,
     Joined,
@@ -413,7 +414,7 @@ def _change_gpus(state: State, record: GpuRecord) -> None:
                 record.user,
                 (),
             )
-        case Faulted():
+        case Faulted() | Identified():
             state.out_of_service.apply(record)
         case Drained():
             state.out_of_service.apply(record)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from gpud.core.state.model import Gpu
-from gpud.core.state.records import Booted, Drained, Faulted, Restored
+from gpud.core.state.records import Booted, Drained, Faulted, Identified, Restored
 
 
 def drain_reason(record: Drained) -> str:
@@ -24,7 +24,7 @@ class OutOfService:
         machine = None if whole in self.exempt else self.machine_drain
         return self.drains.get(gpu.uuid) or self.drains.get(whole) or machine
 
-    def apply(self, record: Booted | Faulted | Drained | Restored) -> None:
+    def apply(self, record: Booted | Faulted | Drained | Restored | Identified) -> None:
         match record:
             case Booted():
                 self.faults, self.let_go = {}, False
@@ -42,3 +42,8 @@ class OutOfService:
                     self.machine_drain = None
                 self.exempt = tuple(sorted({*self.exempt, *record.uuids})) if self.machine_drain else ()
                 self.let_go = False
+            case Identified():
+                if record.made_up in self.drains:
+                    self.drains[record.uuid] = self.drains.pop(record.made_up)
+                if record.made_up in self.exempt:
+                    self.exempt = tuple(sorted({*self.exempt, record.uuid} - {record.made_up}))

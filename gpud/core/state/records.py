@@ -374,6 +374,15 @@ class Restored:
 
 
 @dataclass(frozen=True, slots=True)
+class Identified:
+    """A GPU has given its UUID at last. What an admin decided under the made-up one holds for it."""
+
+    at: float
+    made_up: str
+    uuid: str
+
+
+@dataclass(frozen=True, slots=True)
 class Noted:
     """An event for the audit trail that changes no state."""
 
@@ -454,7 +463,7 @@ JobRecord = (
     | Requeued
     | SuspensionRecord
 )
-GpuRecord = Inventory | Cleared | Faulted | Drained | Restored | Proved
+GpuRecord = Inventory | Cleared | Faulted | Drained | Restored | Identified | Proved
 BookingRecord = Booked | BookingForgotten
 Record = (
     Booted | Queued | Split | JobRecord | GpuRecord | BookingRecord | Notified | Noted | Repaired | Clocked | Tallied
@@ -490,6 +499,7 @@ _BY_TAG: dict[str, type[Record]] = {
     "faulted": Faulted,
     "drained": Drained,
     "restored": Restored,
+    "identified": Identified,
     "booked": Booked,
     "booking-forgotten": BookingForgotten,
     "noted": Noted,
