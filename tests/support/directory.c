@@ -1,7 +1,8 @@
 /* Preloaded, this makes account look-ups behave as with a directory in trouble. $FAKE_DIRECTORY is a folder:
  *
- *   hang    look-ups block while this exists
- *   away    look-ups find nobody
+ *   hang             look-ups block while this exists
+ *   hang-FUNCTION    only those by that function do, such as getgrgid_r
+ *   away             look-ups find nobody
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -19,7 +20,7 @@ static int exists(const char *name) {
 
 #define LOOK_UP(function, key_type, entry_type)                                                   \
     int function(key_type key, entry_type *entry, char *room, size_t size, entry_type **result) { \
-        while (exists("hang")) usleep(10000);                                                     \
+        while (exists("hang") || exists("hang-" #function)) usleep(10000);                        \
         if (exists("away")) return *result = NULL, 0;                                             \
         __typeof__(&function) real = dlsym(RTLD_NEXT, #function);                                 \
         return real(key, entry, room, size, result);                                              \

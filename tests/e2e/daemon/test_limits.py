@@ -104,3 +104,12 @@ def test_a_refused_request_leaves_nothing_in_memory():
     before = sys.getrefcount(demand)
     Spec("key", "run", 0, "root", demand, None)
     assert sys.getrefcount(demand) == before
+
+
+def test_a_look_up_of_the_callers_groups_that_hangs_is_refused_in_plain_words(gpud, directory):
+    gpud.tables = "[limits.group.no-such-group]\ngpus_per_user = 1\n"
+    gpud.start(1)
+    (directory / "hang-getgrgid_r").touch()
+    assert_refused(gpud.ctl("submit", "true"), 1, "the look-up of accounts does not answer")
+    (directory / "hang-getgrgid_r").unlink()
+    gpud.ok("submit", "--wait", "true")
