@@ -6,6 +6,7 @@ from gpuctl.protocol import mentions
 from gpuctl.protocol.units import format_moment
 from gpuctl.protocol.wire import Refusal
 from gpud.core import events
+from gpud.core.bookings import phases
 from gpud.core.bookings.admission import Change
 from gpud.core.state.policy import BookingRules, Limits
 from tests.support.story import Machine, booker, started, uid_of
@@ -324,3 +325,19 @@ def test_a_booking_is_not_made_longer_at_the_price_of_its_gpu():
         change(machine, own, time=4 * 3600.0)
     assert refused.value.hint.startswith("give an earlier end")
     assert (machine.booked_gpus(own), machine.risk(own)) == ([1], None)
+
+
+def test_the_past_has_the_bookings_that_took_place():
+    machine = Machine(5)
+    ran, cut_short = machine.book("alice", "1h", "1h"), machine.book("bob", "1h", "3h")
+    called_off, window = machine.book("carol", "1h", "1h"), machine.book(None, "30m", "1h", gpu_ids=("4",))
+    machine.book("dave", "1h", "9h")
+    machine.reads()
+    machine.send(events.CancelBooking(called_off, booker("carol")))
+    machine.passes("1h")
+    machine.reads()
+    machine.send(events.CancelBooking(cut_short, booker("bob")))
+    machine.passes("4h")
+    machine.reads()
+    machine.restart()
+    assert [booking.id for booking in phases.past(machine.table, machine.now)] == [window, ran, cut_short]

@@ -38,8 +38,19 @@ def not_over(table: Table, now: Now) -> list[Booking]:
     return sorted(bookings, key=lambda booking: (booking.begins, booking.id))
 
 
+def past(table: Table, now: Now) -> list[Booking]:
+    """Those that took place and are over, the earliest first."""
+    bookings = [each for each in table.state.bookings.values() if each.is_over(now.wall) and not _was_called_off(each)]
+    return sorted(bookings, key=lambda booking: (booking.begins, booking.id))
+
+
+def _was_called_off(booking: Booking) -> bool:
+    """Whether it was cancelled before it began."""
+    return booking.cancelled and "active" not in booking.told and "lent" not in booking.told
+
+
 def in_force(table: Table, now: Now) -> list[Booking]:
-    """Those of them that are not lent."""
+    """Those that are neither over nor lent."""
     return [booking for booking in not_over(table, now) if phase_of(table, booking, now) != "lent"]
 
 

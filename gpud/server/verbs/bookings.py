@@ -73,7 +73,13 @@ async def cancel(call: Call, request: requests.CancelReservation) -> replies.Res
 
 
 async def calendar(call: Call, request: requests.Reservations) -> replies.Calendar:
-    await call.after(call.parts.poller.fresh(READING_PATIENCE))
+    if not request.past:
+        await call.after(call.parts.poller.fresh(READING_PATIENCE))
     table, now = call.parts.table, procfs.now()
-    bookings = phases.not_over(table, now) if request.id is None else [admission.find(table, request.id)]
+    if request.id is not None:
+        bookings = [admission.find(table, request.id)]
+    elif request.past:
+        bookings = phases.past(table, now)
+    else:
+        bookings = phases.not_over(table, now)
     return {"now": now.wall, "reservations": booking_views.reservations(table, bookings)}

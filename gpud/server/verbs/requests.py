@@ -282,6 +282,7 @@ class CancelReservation:
 @dataclass(frozen=True)
 class Reservations:
     id: int | None = None  # only this one, even if it is over
+    past: bool = False  # those that took place and are over, in place of the others
 
 
 @dataclass(frozen=True)
