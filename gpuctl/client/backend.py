@@ -109,6 +109,10 @@ class Backend:
         """Those that are not over, or else the one of that number."""
         raise self.unsupported("reserve")
 
+    def past_reservations(self) -> replies.Calendar:
+        """Those that took place, and ended within the last week."""
+        raise self.unsupported("reserve")
+
     def limits(self, user: str | None) -> replies.Limits:
         raise self.unsupported("limits")
 

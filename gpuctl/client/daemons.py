@@ -145,6 +145,10 @@ class DaemonBackend(Backend):
         reply: replies.Calendar = self._call_new("look up bookings", "reservations", {"id": number})
         return reply
 
+    def past_reservations(self) -> replies.Calendar:
+        reply: replies.Calendar = self._call_new("look up past bookings", "reservations", {"past": True})
+        return reply
+
     def limits(self, user: str | None) -> replies.Limits:
         reply: replies.Limits = self._call_new("show the limits", "limits", {"user": user})
         reply.setdefault("suspend", None)

@@ -56,6 +56,7 @@ class Routes:
             web.post("/api/jobs/{id}/retry", self.retry),
             web.post("/api/jobs/{id}/{action:" + "|".join(_ACTIONS) + "}", self.act),
             web.post("/api/bookings", self.book),
+            web.post("/api/bookings/{number}", self.change_booking),
             web.post("/api/bookings/{number}/cancel", self.cancel_booking),
         ]
 
@@ -180,6 +181,11 @@ class Routes:
     async def book(self, request: web.Request) -> web.Response:
         body = await inputs.body(request)
         return await self._done(partial(booking.book, inputs.field(body, "fields", dict), self._host_named(body)))
+
+    async def change_booking(self, request: web.Request) -> web.Response:
+        body, number = await inputs.body(request), options.whole(request.match_info["number"])
+        fields = inputs.field(body, "fields", dict)
+        return await self._done(partial(booking.change, number, fields, self._host_named(body)))
 
     async def cancel_booking(self, request: web.Request) -> web.Response:
         host, number = self._host_named(await inputs.body(request)), options.whole(request.match_info["number"])

@@ -167,3 +167,55 @@ def test_an_admin_plans_maintenance_with_a_finger(gpud, browser, web):
         expect(row(page, "R1")).to_contain_text("maintenance")
         assert_fits(page)
     assert [(booking["kind"], booking["gpus"]) for booking in bookings(gpud)] == [("maintenance", [0])]
+
+
+def test_a_booking_is_changed_and_what_was_not_edited_stays_to_the_second(gpud, browser):
+    gpud.start(3).env["TZ"] = "UTC"
+    year = time.gmtime().tm_year + 1
+    gpud.ok("reserve", "--from", f"{year}-07-03 10:00:07", "--time", "1h", "--reason", "paper")
+    gpud.ok("reserve", "--gpu-ids", "2", "--from", f"{year}-07-03 13:00", "--time", "1h")
+    nine = calendar.timegm((year, 7, 3, 9, 0, 0))
+
+    def change(**typed):
+        button(page, "Change R1").click()
+        for name, text in typed.items():
+            dialog.locator(f"[name={name}]").fill(text)
+        button(dialog, "Save").click()
+
+    with tab(browser, Web(gpud), "timeline") as page:
+        dialog = page.get_by_role("dialog")
+        change(until=f"{year}-07-03T15:00", reason="")
+        expect(row(page, "R1")).to_contain_text("10:00 until 15:00")
+        first = bookings(gpud)[0]
+        assert (first["begins"], first["reason"], first["demand"]["gpus"]) == (nine + HOUR + 7, "", 1)
+
+        change(gpus="3")
+        expect(dialog.locator(".problem")).to_contain_text(re.compile("clashes with .*R2"))
+        page.keyboard.press("Escape")
+
+        change(**{"from": f"{year}-07-03T09:00"}, gpus="", gpu_ids="0,1")
+        expect(row(page, "R1")).to_contain_text("09:00 until 15:00")
+        first = bookings(gpud)[0]
+        assert (first["begins"], first["ends"], first["demand"]["gpu_ids"]) == (nine, nine + 6 * HOUR, [0, 1])
+
+
+def test_maintenance_with_no_end_is_given_one_and_stays_on_the_timeline_when_it_is_over(gpud, browser):
+    gpud.start(2).env["TZ"] = "UTC"
+    gpud.ok("drain", "0", "--from", "now")
+    gpud.ok("reserve", "--gpu-ids", "1", "--from", "+1h", "--time", "1h")
+    ends = (time.time() + 2 * HOUR) // 60 * 60
+    with tab(browser, Web(gpud), "timeline", **PHONE) as page:
+        dialog = page.get_by_role("dialog")
+        button(page, "Change R1").click()
+        expect(dialog.get_by_label("From")).to_be_disabled()
+        assert_fits(page)
+        dialog.get_by_label("Until").fill(time.strftime("%Y-%m-%dT%H:%M", time.gmtime(ends)))
+        button(dialog, "Save").click()
+        expect(dialog).to_have_count(0)
+        assert bookings(gpud)[0]["ends"] == ends
+        assert_fits(page)
+
+        gpud.ok("cancel", "R1", "R2")
+        expect(page.get_by_text("Nothing is booked.")).to_be_visible()
+        expect(lane(page, 0).get_by_role("img", name="R1 maintenance")).to_have_count(1)
+        expect(lane(page, 1).get_by_role("img")).to_have_count(0)  # R2 never began

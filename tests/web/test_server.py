@@ -35,6 +35,7 @@ WRITES = [
     "/api/jobs/1/retry",
     "/api/preview",
     "/api/bookings",
+    "/api/bookings/1",
 ]
 SOON = time.strftime("%Y-%m-%dT%H:%M", time.localtime(time.time() + DAY))
 
@@ -136,6 +137,8 @@ def test_bad_input_is_explained(gpud, web):
         (web.api("bookings", {"fields": {"until": SOON, "gpus": "2", "gpu_ids": "0"}}), "cannot use both"),
         (web.api("bookings", {"fields": {"until": SOON, "maintenance": True}}), "cannot plan"),
         (web.api("bookings/7/cancel", {}), "R7"),
+        (web.api("bookings/7", {"fields": {"until": SOON}}), "R7"),
+        (web.api("bookings/7", {"fields": {"user": "root"}}), "cannot use the option"),
         (web.submit("true\n\npyhton train.py"), "line 3: cannot run 'pyhton'"),
         (web.submit("true\npyhton train.py", as_sweep=True), "line 2: cannot run 'pyhton'"),
         (web.submit("true\n" * 101), "over 100 jobs"),
@@ -325,7 +328,7 @@ def test_a_member_is_told_why_they_cannot_book_and_is_offered_no_cancel(gpud):
     web = Web(gpud, user=as_user(61234))
     assert "admin" in str(web.api("bookings", {"fields": {"until": SOON}})["error"])
     (host,) = web.api("timeline")["hosts"]
-    assert (host["is_admin"], host["bookings"][0]["may_cancel"]) == (False, False)
+    assert (host["is_admin"], host["bookings"][0]["may_change"]) == (False, False)
 
 
 def test_the_page_refuses_and_warns_as_the_command_does(gpud, web):

@@ -1,4 +1,4 @@
-"""The page's form for a booking or a maintenance window."""
+"""The page's forms that make and change a booking or a maintenance window."""
 
 import time
 from datetime import datetime
@@ -31,47 +31,67 @@ def _moment(text: str) -> float:
     return first
 
 
-_FIELDS = (
+_CHANGEABLE = (
     options.Option("--from", "", read=_moment),
     options.Option("--until", "", read=_moment),
     options.Option("--gpus", "", read=options.whole),
     options.Option("--gpu-ids", "", read=options.gpu_ids),
     options.Option("--reason", "", read=valid_text),
-    options.Option("--user", "", read=valid_text),
-    options.Option("--maintenance", ""),
 )
+_FIELDS = (*_CHANGEABLE, options.Option("--user", "", read=valid_text), options.Option("--maintenance", ""))
 
 
-def _terms(values: Message) -> Terms:
-    """The page puts each field's label in place of its option."""
-    if "until" not in values:
-        raise Refusal("cannot tell when the booking ends", "fill in --until", "usage")
-    now = time.time()
-    begins, ends = values.get("from", now), values["until"]
+def _times(values: Message, has_start: bool) -> Terms:
+    """An empty start means now. The page puts each field's label in place of its option."""
+    terms, now = Terms(), time.time()
+    begins, ends = values.get("from", now), values.get("until")
     if begins < now - when.SLACK:
         hint = "choose a later time, or leave it empty to begin now"
         raise Refusal(f"--from is in the past: {format_moment(begins)}", hint, "usage")
-    if ends <= now:
+    if ends is not None and ends <= now:
         raise Refusal(f"--until is in the past: {format_moment(ends)}", "choose a later time", "usage")
-    if ends <= begins:
+    if ends is not None and ends <= begins:
         why = f"--until ({format_moment(ends)}) is not after --from ({format_moment(begins)})"
         raise Refusal(why, "choose a later end, or an earlier start", "usage")
-    terms = Terms()
-    terms.begins, terms.ends, terms.reason = max(begins, now), ends, values.get("reason")
+    terms.begins = max(begins, now) if has_start else None
+    terms.ends = ends
     return terms
+
+
+def _gpus(values: Message) -> tuple[int, list[str] | None]:
+    """How many, and which if they are named."""
+    ids = values.get("gpu_ids")
+    if not ids:
+        return values.get("gpus", 1), None
+    if values.get("gpus", len(ids)) != len(ids):
+        raise Refusal("cannot use both --gpus and --gpu-ids", "leave one of them empty", "usage")
+    return len(ids), ids
 
 
 def book(form: Message, host: Host) -> Message:
     values = inputs.option_values(_FIELDS, form)
-    terms, ids = _terms(values), values.get("gpu_ids")
-    if ids and values.get("gpus", len(ids)) != len(ids):
-        raise Refusal("cannot use both --gpus and --gpu-ids", "leave one of them empty", "usage")
+    if "until" not in values:
+        raise Refusal("cannot tell when the booking ends", "fill in --until", "usage")
+    terms = _times(values, has_start=True)
+    terms.reason = values.get("reason")
+    gpus, ids = _gpus(values)
     if "maintenance" not in values:
-        terms.gpus = len(ids) if ids else values.get("gpus")
-        terms.gpu_ids = ids
+        terms.gpus, terms.gpu_ids = gpus, ids
         booking = host.backend.reserve(terms, values.get("user"))["reservation"]
     elif ids and "user" not in values:
         booking = host.backend.plan_maintenance(ids, terms, every=False)["reservation"]
     else:
         raise Refusal("cannot plan that maintenance", "give --gpu-ids and leave --user empty", "usage")
+    return {**booking, "ref": bookings.ref(booking)}
+
+
+def change(number: int, form: Message, host: Host) -> Message:
+    """`form` has only the fields that are to change. An empty one means what it does in a new booking."""
+    values = inputs.option_values(_CHANGEABLE, form)
+    terms = _times(values, has_start="from" in form)
+    if "gpus" in form or "gpu_ids" in form:
+        terms.gpus, terms.gpu_ids = _gpus(values)
+    if "reason" in form:
+        terms.reason = values.get("reason", "")
+    booking = host.backend.update_reservation(number, terms)["reservation"]
     return {**booking, "ref": bookings.ref(booking)}

@@ -9,7 +9,7 @@ from gpuctl.protocol.units import printable, shorten
 from gpuctl.views import bookings
 from gpuctl.views.text import gpu_use, ref, step
 from gpuctl.web import shapes
-from gpuctl.web.hosts import Host
+from gpuctl.web.hosts import Host, unless_too_old
 from gpuctl.web.reading.bars import Bar, Cluster, sort_out
 
 MAX_JOBS, MAX_WAITING = 20_000, 12
@@ -68,8 +68,18 @@ def _booking(booking: Reservation, host: Host) -> Message:
         **booking,
         "ref": bookings.ref(booking),
         "reason": printable(booking["reason"]),
-        "may_cancel": host.is_admin or booking["user"] == host.user,
+        "may_change": host.is_admin or booking["user"] == host.user,
     }
+
+
+def _past_bookings(host: Host, live: Listing, since: float) -> list[Message]:
+    """One that has ended since `live` was listed is left to that."""
+    calendar = unless_too_old(host.reader.past_reservations)
+    if calendar is None:
+        return []
+    listed = {booking["id"] for booking in live["reservations"]}
+    in_view = [booking for booking in calendar["reservations"] if (booking["ends"] or 0) > since]
+    return [_booking(booking, host) for booking in in_view if booking["id"] not in listed]
 
 
 def _troubles(live: Listing) -> list[Message]:
@@ -116,6 +126,7 @@ class Timeline:
             "foreseen": list(filter(None, foreseen)),
             "waiting": sum(own["jobs"] for own in host.reader.stats()["waiting"].values()),
             "bookings": [_booking(booking, host) for booking in live["reservations"]],
+            "past_bookings": _past_bookings(host, live, since),
             "is_cut": is_cut or before > MAX_PAST,
         }
 

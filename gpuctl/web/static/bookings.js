@@ -1,4 +1,4 @@
-// The list of bookings, and the dialogs that make and cancel one.
+// The list of bookings, and the dialogs that make, change and cancel one.
 
 import { post } from "./api.js";
 import { empty, h } from "./dom.js";
@@ -14,32 +14,69 @@ function times({ begins, ends }) {
   return ends ? `from ${period(begins, ends)}` : `from ${moment(begins)} until an admin ends it`;
 }
 
+const timeField = (name, label, more) => field(name, label, null, { type: "datetime-local", max: "9999-01-01T00:00", ...more });
+const idsField = () => field("gpu_ids", "These GPUs", "such as 0,2");
+const countField = () => field("gpus", "Or how many", "1");
+const reasonField = () => field("reason", "Reason", "optional; everyone can read it");
+
+function announce(booking) {
+  const what = booking.user ? `books GPU ${booking.gpus} for ${booking.user}` : `takes GPU ${booking.gpus} out of service`;
+  toast(`${booking.ref} ${what} ${times(booking)}`, booking.at_risk ? [`It is at risk: ${booking.risk}`] : []);
+}
+
 // `hosts` are the timeline's. `chosen` is what was selected on it, if anything.
 export function askToBook(hosts, chosen = {}) {
   const hostField = h("label", null, "Host", h("select", { name: "host" }, hosts.map(({ target }) => h("option", null, target))));
   const isAdmin = hosts.some((host) => host.is_admin);
   const content = [
-    h("div.fields.pairs", null,
-      field("from", "From", null, { type: "datetime-local", max: "9999-01-01T00:00" }),
-      field("until", "Until", null, { type: "datetime-local", max: "9999-01-01T00:00", required: true })),
+    h("div.fields.pairs", null, timeField("from", "From"), timeField("until", "Until", { required: true })),
     h("p.dim", null, "With no start, it begins now. ", zoneNotice()),
-    h("div.fields", null,
-      hosts.length > 1 && hostField,
-      field("gpu_ids", "These GPUs", "such as 0,2"), field("gpus", "Or how many", "1"),
-      isAdmin && field("user", "For", "yourself")),
-    field("reason", "Reason", "optional; everyone can read it"),
+    h("div.fields", null, hosts.length > 1 && hostField, idsField(), countField(), isAdmin && field("user", "For", "yourself")),
+    reasonField(),
     isAdmin && flag("maintenance", "Maintenance: nobody may use them"),
   ];
 
   async function act({ host = hosts[0].target ?? "", ...fields }) {
-    const booking = await post("bookings", { host, fields });
-    const what = booking.user ? `books GPU ${booking.gpus} for ${booking.user}` : `takes GPU ${booking.gpus} out of service`;
-    toast(`${booking.ref} ${what} ${times(booking)}`, booking.at_risk ? [`It is at risk: ${booking.risk}`] : []);
+    announce(await post("bookings", { host, fields }));
   }
 
   const form = ask({ title: "Book GPUs", content, yes: "Book", act });
   fill(form, { host: chosen.host ?? hosts[0].target, gpu_ids: chosen.gpus?.join(",") ?? "", from: forInput(chosen.begins), until: forInput(chosen.ends) });
   if (!chosen.ends) form.elements.from.focus();
+}
+
+function fieldsOf({ begins, ends, demand, reason }) {
+  const gpus = demand.gpu_ids ? "" : String(demand.gpus);
+  return { from: forInput(begins), until: forInput(ends), gpu_ids: demand.gpu_ids?.join(",") ?? "", gpus, reason };
+}
+
+// A field has no seconds, so only what was edited is sent. A start alone would move the end too, and GPUs go as a pair.
+function edits(before, fields) {
+  const names = Object.keys(fields).filter((name) => fields[name] !== before[name]);
+  if (names.includes("from")) names.push("until");
+  if (names.includes("gpus") || names.includes("gpu_ids")) names.push("gpus", "gpu_ids");
+  return Object.fromEntries(Object.entries(fields).filter(([name]) => names.includes(name)));
+}
+
+function askToChange(booking) {
+  const before = fieldsOf(booking);
+  const content = [
+    h("div.fields.pairs", null,
+      timeField("from", "From", { disabled: booking.state !== "upcoming" }),
+      timeField("until", "Until", { required: booking.ends !== null })),
+    h("p.dim", null, booking.state === "upcoming" ? "With no start, it begins now. " : "It has begun, so its start stays. ", zoneNotice()),
+    h("div.fields", null, idsField(), booking.user && countField()),
+    reasonField(),
+  ];
+
+  async function act(typed) {
+    const fields = edits(before, typed);
+    if (Object.keys(fields).length) announce(await post(`bookings/${booking.id.slice(1)}`, { host: booking.target ?? "", fields }));
+  }
+
+  const form = ask({ title: `Change ${booking.ref}`, content, yes: "Save", act });
+  fill(form, before);
+  form.elements.until.focus();
 }
 
 function askToCancel(booking) {
@@ -51,6 +88,9 @@ function askToCancel(booking) {
 }
 
 function row(booking) {
+  // A button that lasts through a refresh keeps its first listener, so this one is replaced when the booking changes.
+  const key = JSON.stringify([booking.state, fieldsOf(booking)]);
+  const change = h("button", { "data-key": key, "aria-label": `Change ${booking.ref}`, onclick: () => askToChange(booking) }, "Change");
   const cancel = h("button", { "aria-label": `Cancel ${booking.ref}`, onclick: () => askToCancel(booking) }, "Cancel");
   return h("tr", { "data-key": booking.ref },
     h("td", null, booking.ref),
@@ -58,7 +98,7 @@ function row(booking) {
     h("td", null, badge(booking.state), " ", booking.at_risk && badge("risky", "at risk")),
     h("td", { "data-label": "GPU" }, booking.gpus.join(",")),
     h("td.what", null, times(booking), h("div.dim.details", null, [booking.reason, booking.at_risk && booking.risk].filter(Boolean).join(" · "))),
-    h("td.actions", null, booking.may_cancel && cancel));
+    h("td.actions", null, booking.may_change && [change, cancel]));
 }
 
 export function bookingTable(bookings) {

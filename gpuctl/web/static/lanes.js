@@ -86,7 +86,8 @@ function gpuLane(view, host, gpu) {
   const untilOf = (bar) => (bar.is_running ? bar.ended + (bar.time_left ?? OPEN_PART * view.span) : bar.ended);
   const bars = host.bars.filter((bar) => bar.gpu === gpu).map((bar) => ({ ...bar, until: untilOf(bar) }));
   const [items, jobRows] = inRows([...bars, ...host.clusters.filter((cluster) => cluster.gpu === gpu)]);
-  const bookings = host.bookings.filter((booking) => booking.gpus.includes(gpu) && isInView(view, booking.begins, booking.ends ?? Infinity));
+  const isShown = (booking) => booking.gpus.includes(gpu) && isInView(view, booking.begins, booking.ends ?? Infinity);
+  const bookings = [...host.past_bookings, ...host.bookings].filter(isShown);
   // A band is as high as its lane, so one more row keeps it in sight below a job's bar.
   const isCovered = (booking) => bars.some((bar) => bar.until > booking.begins && bar.begun < (booking.ends ?? Infinity));
   const rows = bookings.some(isCovered) ? jobRows + 1 : jobRows;

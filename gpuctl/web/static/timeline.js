@@ -46,7 +46,7 @@ function chart(view, host) {
 
 function key(view) {
   const users = view.hosts.flatMap((host) => [
-    ...[...host.bars, ...host.foreseen, ...host.bookings].map((each) => each.user),
+    ...[...host.bars, ...host.foreseen, ...host.past_bookings, ...host.bookings].map((each) => each.user),
     ...host.clusters.flatMap((cluster) => Object.keys(cluster.jobs)),
   ]);
   const kinds = { ran: "ran", "to-come": "may run", band: "booked" };
