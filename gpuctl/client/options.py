@@ -179,6 +179,9 @@ def _variables(text: str) -> list[tuple[bytes, bytes]]:
     name, equals, value = os.fsencode(text).partition(b"=")
     if not equals:
         raise _not_a_variable(text)
+    if name != name.strip() or name.startswith(b"export "):
+        why = f"it would set a variable named {os.fsdecode(name)!r}"
+        raise Refusal(f"cannot use {text!r}: {why}", "write NAME=value, with no `export` and no spaces", "usage")
     return [variable(name, value)]
 
 

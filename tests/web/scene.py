@@ -125,6 +125,7 @@ def main(out, seconds):
             take("sweep", f"job/{study}")
             take("retry", f"job/{study}", "Retry these: CUDA")
             take("booking", "timeline", "Book GPUs")
+            take("change", "timeline", "Change R1")
         finally:
             gpud.close()
 

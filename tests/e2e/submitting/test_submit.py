@@ -251,6 +251,8 @@ BAD = [
     (["no-such-program"], 127, "not found"),
     (["--chdir", "nowhere", "true"], 1, "folder"),
     (["--env", "A", "true"], 2, "NAME=value"),
+    (["--env", "export A=1", "true"], 2, "a variable named 'export A'"),
+    (["--env", "A = 1", "true"], 2, "a variable named 'A '"),
     (["-o", "", "true"], 2, "path"),
     (["-o", "/dev/stderr", "true"], 2, "logs -f"),
     (["--after", "99", "true"], 1, "cannot find job 99"),
