@@ -106,6 +106,19 @@ def study_state(gpud, kept):
     shutil.copytree(gpud.state, kept / "study-state", ignore=shutil.ignore_patterns("*-shm"))
 
 
+def repaired_gpu_state(gpud, kept):
+    """GPU 1 was drained, and named by job 1, before it first answered."""
+    gpus = driver.Driver(gpud.folder / "nvml", driver.build(gpud.folder / "lib"), 2)
+    gpus.set(1, error=driver.GPU_IS_LOST)
+    gpud.new_boot_id()
+    gpud.start(driver=gpus).ok("drain", 1, "--reason", "a fan")
+    gpud.submit(*PLAIN, "--gpu-ids", 1, "true")
+    gpus.set(1, error=None)
+    until(lambda: gpud.listing()["gpus"][1]["uuid"] == gpus.uuid(1), "its UUID")
+    gpud.power_cut()
+    shutil.copytree(gpud.state, kept / "repaired-gpu-state", ignore=shutil.ignore_patterns("*-shm"))
+
+
 def wire(gpud, kept):
     gpud.prefix = [sys.executable, "-c", RECORDING + SERVE]
     gpud.start(2)
@@ -121,6 +134,7 @@ def wire(gpud, kept):
         gpud.ctl(*words.split())
     gpud.call("cancel_mine", jobs=[1])
     gpud.call("trends", since=0)
+    gpud.call("reservations", past=True)
     gpud.call("suspend", job=1)
     gpud.call("resume", job=1)
     gpud.call("fit", demand={"gpus": 1})
@@ -146,7 +160,7 @@ def wire(gpud, kept):
 
 if __name__ == "__main__":
     (kept := Path(__file__).resolve().with_name(__version__)).mkdir()
-    for part in (state, suspended_state, study_state, wire):
+    for part in (state, suspended_state, study_state, repaired_gpu_state, wire):
         with tempfile.TemporaryDirectory(prefix="gpud-") as folder:
             daemon = Gpud(Path(folder))
             # Environments are stored, and nothing of this machine's belongs in them.

@@ -187,3 +187,19 @@ def test_a_machine_drained_while_its_driver_is_broken_stays_so_through_a_reboot(
     assert gpud.start().states() == ["drained", "drained"]
     gpud.ok("drain", "--all", "--off")
     gpud.ok("wait", id)
+
+
+def test_a_gpu_that_was_lost_from_the_start_stays_drained_after_its_repair(gpud, make_driver, admin):
+    driver = make_driver(2)
+    driver.set(1, error=nvml.GPU_IS_LOST)
+    gpud.start(driver=driver)
+    assert gpud.listing()["gpus"][1]["name"] == "unknown GPU"
+    gpud.ok("drain", 1, "--reason", "to be tested")
+    job = gpud.submit("--gpu-ids", 1, "true")
+    gpud.stop()
+    driver.set(1, error=None)
+    gpu = gpud.start().listing()["gpus"][1]
+    assert (gpu["uuid"], gpu["state"], gpud.job(job)["state"]) == (driver.uuid(1), "drained", "queued")
+    gpud.ok("drain", 1, "--off")
+    gpud.ok("wait", job)
+    assert gpud.job(job)["gpus"] == [1]
