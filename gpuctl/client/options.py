@@ -179,9 +179,10 @@ def _variables(text: str) -> list[tuple[bytes, bytes]]:
     name, equals, value = os.fsencode(text).partition(b"=")
     if not equals:
         raise _not_a_variable(text)
-    if name != name.strip() or name.startswith(b"export "):
+    if name != name.strip() or name.startswith((b"export ", b"ALL,", b"NONE,", b"'", b'"')):
         why = f"it would set a variable named {os.fsdecode(name)!r}"
-        raise Refusal(f"cannot use {text!r}: {why}", "write NAME=value, with no `export` and no spaces", "usage")
+        hint = "write only NAME=value, with nothing before the name and no space after it"
+        raise Refusal(f"cannot use {text!r}: {why}", hint, "usage")
     return [variable(name, value)]
 
 

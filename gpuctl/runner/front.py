@@ -68,7 +68,7 @@ def run(kind: str, request: JobRequest, waiter: Waiter | None = None) -> NoRetur
 def run_asked(ask: asking.Ask, path: bytes, waiter: Waiter) -> NoReturn:
     """The rest of `run`, once the request is sent. `path` is the file to execute."""
     request, ticket = ask.request, Ticket(ask, waiter)
-    if _may_need_warning(request.command):
+    if request.env or _may_need_warning(request.command):
         _warn(request)
     if request.cpus or any(name.startswith(LAUNCHER_PREFIXES) for name in request.environment):
         from gpuctl.client.commands import inheritance

@@ -58,10 +58,15 @@ WARNED = {
     "echo --port '$GPUD_PORT'": "no shell reads the command",
     "sh -c 'python3 -I x.py'": "ignores PYTHONUNBUFFERED",
     "echo \u2013lr 1": "a long dash",
+    "--env A=1,MY_B=2 true": "sets only A, to '1,MY_B=2'",
+    "--env 'A=1 B=2' true": "sets only A, to '1 B=2'",
+    "--env CUDA_VISIBLE_DEVICES=0,1 true": "--gpu-ids",
+    "-e A=1 true": "set a variable with --env",
 }
 QUIET = [
     "ssh -l localhost elsewhere.invalid x",
     "machinectl list",
+    "--env A= --env B=C=1 --env 'XLA_FLAGS=--a=1 --b=2' --env TAGS=a=1,b=2 -e lr=1.err true",
     "echo su at docker",
     "sh -c 'A=1 docker run x'",
     "sh -c 'echo \"a; su b\" # ; at now'",
@@ -112,6 +117,8 @@ def test_run_warns_too(gpud):
     (gpud.folder / "sudo").chmod(0o755)
     result = gpud.start(1).ctl("run", "--", "./sudo", "-i", "true")
     assert (result.stdout, "warning: sudo -i leaves the job's fence" in result.stderr) == ("ran\n", True)
+    result = gpud.ctl("run", "--env", "CUDA_VISIBLE_DEVICES=7", "printenv", "CUDA_VISIBLE_DEVICES")
+    assert (result.stdout, "has no effect" in result.stderr) == ("0\n", True)
 
 
 def test_plain_sudo_leaves_the_job_only_where_pam_gives_it_a_session(folder):

@@ -31,7 +31,29 @@ def of_commands(request: JobRequest, argvs: list[list[bytes]], folder: bytes = b
     if pasted:
         text = f"{readable(pasted[0])!r} has a long dash or a no-break space, so it is not read as an option"
         notes.append(warning(text, "type it again; a word processor or a web page may have changed it"))
+    return notes + _of_variables(request)
+
+
+def _of_variables(request: JobRequest) -> list[Note]:
+    notes = []
+    for name, value in request.env:
+        _, *later_words = value.replace(b",", b" ").split() or [b""]
+        if name == b"CUDA_VISIBLE_DEVICES":
+            text = "--env CUDA_VISIBLE_DEVICES has no effect, because it is set to the job's own GPUs"
+            notes.append(warning(text, "choose GPUs with --gpu-ids, or their number with -n"))
+        elif any(map(_looks_like_variable, later_words)):
+            text = f"--env sets only {readable(name)}, to {readable(value)!r}"
+            notes.append(warning(text, "give each variable an --env of its own, unless that is meant"))
+    if request.error and _looks_like_variable(os.fsencode(request.error)):
+        text = f"-e names a file for stderr, so it goes to one called {request.error!r}"
+        notes.append(warning(text, "set a variable with --env"))
     return notes
+
+
+def _looks_like_variable(word: bytes) -> bool:
+    """Values such as a=1,b=2 are common, so only a name in capitals counts."""
+    name, equals, _ = word.partition(b"=")
+    return bool(equals) and name.isupper() and name.replace(b"_", b"").isalnum()
 
 
 def _is_pasted_option(word: bytes) -> bool:

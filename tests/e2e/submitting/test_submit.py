@@ -252,6 +252,8 @@ BAD = [
     (["--chdir", "nowhere", "true"], 1, "folder"),
     (["--env", "A", "true"], 2, "NAME=value"),
     (["--env", "export A=1", "true"], 2, "a variable named 'export A'"),
+    (["--env", "ALL,A=1", "true"], 2, "a variable named 'ALL,A'"),
+    (["--env", '"A=1"', "true"], 2, "a variable named '\"A'"),
     (["--env", "A = 1", "true"], 2, "a variable named 'A '"),
     (["-o", "", "true"], 2, "path"),
     (["-o", "/dev/stderr", "true"], 2, "logs -f"),
