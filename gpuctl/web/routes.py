@@ -184,8 +184,8 @@ class Routes:
 
     async def change_booking(self, request: web.Request) -> web.Response:
         body, number = await inputs.body(request), options.whole(request.match_info["number"])
-        fields = inputs.field(body, "fields", dict)
-        return await self._done(partial(booking.change, number, fields, self._host_named(body)))
+        fields, seen = inputs.field(body, "fields", dict), inputs.field(body, "seen", dict)
+        return await self._done(partial(booking.change, number, fields, seen, self._host_named(body)))
 
     async def cancel_booking(self, request: web.Request) -> web.Response:
         host, number = self._host_named(await inputs.body(request)), options.whole(request.match_info["number"])

@@ -198,6 +198,38 @@ def test_a_booking_is_changed_and_what_was_not_edited_stays_to_the_second(gpud, 
         first = bookings(gpud)[0]
         assert (first["begins"], first["ends"], first["demand"]["gpu_ids"]) == (nine, nine + 6 * HOUR, [0, 1])
 
+        change(gpu_ids="")
+        expect(dialog.locator(".problem")).to_contain_text("cannot tell which GPUs")
+
+
+def test_a_dialog_that_was_left_open_does_not_undo_a_change_from_the_terminal(gpud, browser):
+    gpud.start("mixed").env["TZ"] = "UTC"
+    year = time.gmtime().tm_year + 1
+    gpud.ok("reserve", "--type", "A100", "--from", f"{year}-07-03 14:00", "--time", "2h")
+    with tab(browser, Web(gpud), "timeline") as page:
+        dialog = page.get_by_role("dialog")
+        expect(row(page, "R1")).to_contain_text("type A100")
+        button(page, "Change R1").click()
+        gpud.ok("update", "R1", "--until", "20:00:09")
+        dialog.get_by_label("From").fill(f"{year}-07-03T13:00")
+        button(dialog, "Save").click()
+        expect(dialog.locator(".problem")).to_contain_text("R1 has changed since")
+        expect(row(page, "R1")).to_contain_text("14:00 until 20:00")
+        button(dialog, "Close").click()
+
+        button(page, "Change R1").click()
+        dialog.get_by_label("From").fill(f"{year}-07-03T13:00")
+        dialog.get_by_label("Or how many").fill("2")
+        button(dialog, "Save").click()
+        expect(row(page, "R1")).to_contain_text("13:00 until 20:00")
+        (booking,) = bookings(gpud)
+        assert (booking["ends"] % 60, booking["demand"]) == (9, {"gpus": 2, "gpu_ids": None, "type": "A100"})
+
+        button(page, "Change R1").click()
+        dialog.get_by_label("GPU type").fill("")
+        button(dialog, "Save").click()
+        expect(row(page, "R1")).not_to_contain_text("type A100")
+
 
 def test_maintenance_with_no_end_is_given_one_and_stays_on_the_timeline_when_it_is_over(gpud, browser):
     gpud.start(2).env["TZ"] = "UTC"

@@ -5,8 +5,8 @@ from datetime import datetime
 
 from gpuctl.client import options, when
 from gpuctl.client.backend import Terms
-from gpuctl.protocol.replies import Message
-from gpuctl.protocol.units import MAX_TIME, format_moment, valid_text
+from gpuctl.protocol.replies import Message, Reservation
+from gpuctl.protocol.units import MAX_TIME, comma_list, format_moment, valid_text
 from gpuctl.protocol.wire import Refusal
 from gpuctl.views import bookings
 from gpuctl.web import inputs
@@ -36,6 +36,7 @@ _CHANGEABLE = (
     options.Option("--until", "", read=_moment),
     options.Option("--gpus", "", read=options.whole),
     options.Option("--gpu-ids", "", read=options.gpu_ids),
+    options.Option("--type", "", read=comma_list),
     options.Option("--reason", "", read=valid_text),
 )
 _FIELDS = (*_CHANGEABLE, options.Option("--user", "", read=valid_text), options.Option("--maintenance", ""))
@@ -58,14 +59,24 @@ def _times(values: Message, has_start: bool) -> Terms:
     return terms
 
 
-def _gpus(values: Message) -> tuple[int, list[str] | None]:
-    """How many, and which if they are named."""
+def _add_gpus(terms: Terms, values: Message) -> None:
     ids = values.get("gpu_ids")
-    if not ids:
-        return values.get("gpus", 1), None
-    if values.get("gpus", len(ids)) != len(ids):
+    terms.gpus, terms.gpu_ids = values.get("gpus", len(ids) if ids else 1), ids
+    terms.types = values.get("type", [])
+    if not terms.gpus:
+        raise Refusal("cannot book 0 GPUs", "make --gpus 1 or more", "usage")
+    if ids and terms.gpus != len(ids):
         raise Refusal("cannot use both --gpus and --gpu-ids", "leave one of them empty", "usage")
-    return len(ids), ids
+
+
+def _gpus_for_maintenance(values: Message) -> list[str]:
+    for name in ("user", "type"):
+        if name in values:
+            raise Refusal(f"cannot plan maintenance with --{name}", "leave it empty", "usage")
+    if "gpu_ids" not in values or "gpus" in values:
+        hint = "name them under --gpu-ids, as in 0,1,2,3"
+        raise Refusal("cannot plan maintenance for a number of GPUs", hint, "usage")
+    return list(values["gpu_ids"])
 
 
 def book(form: Message, host: Host) -> Message:
@@ -74,23 +85,34 @@ def book(form: Message, host: Host) -> Message:
         raise Refusal("cannot tell when the booking ends", "fill in --until", "usage")
     terms = _times(values, has_start=True)
     terms.reason = values.get("reason")
-    gpus, ids = _gpus(values)
-    if "maintenance" not in values:
-        terms.gpus, terms.gpu_ids = gpus, ids
-        booking = host.backend.reserve(terms, values.get("user"))["reservation"]
-    elif ids and "user" not in values:
-        booking = host.backend.plan_maintenance(ids, terms, every=False)["reservation"]
+    if "maintenance" in values:
+        booking = host.backend.plan_maintenance(_gpus_for_maintenance(values), terms, every=False)["reservation"]
     else:
-        raise Refusal("cannot plan that maintenance", "give --gpu-ids and leave --user empty", "usage")
+        _add_gpus(terms, values)
+        booking = host.backend.reserve(terms, values.get("user"))["reservation"]
     return {**booking, "ref": bookings.ref(booking)}
 
 
-def change(number: int, form: Message, host: Host) -> Message:
-    """`form` has only the fields that are to change. An empty one means what it does in a new booking."""
+def _as_it_was_seen(number: int, seen: Message, host: Host) -> Reservation:
+    """A dialog may stay open for long, and saving it must not undo a change that was made meanwhile."""
+    (present,) = host.backend.reservations(number)["reservations"]
+    if seen != {"begins": present["begins"], "ends": present["ends"], "demand": present["demand"]}:
+        why = f"{bookings.ref(present)} has changed since this was opened"
+        raise Refusal(f"nothing is saved: {why}", "close this, and press Change again", "usage")
+    return present
+
+
+def change(number: int, form: Message, seen: Message, host: Host) -> Message:
+    """`form` has only the fields that are to change, and `seen` what the dialog showed."""
     values = inputs.option_values(_CHANGEABLE, form)
+    present = _as_it_was_seen(number, seen, host)
+    if "from" in form and present["ends"] is not None:
+        values.setdefault("until", present["ends"])  # a start alone would move the end too
     terms = _times(values, has_start="from" in form)
-    if "gpus" in form or "gpu_ids" in form:
-        terms.gpus, terms.gpu_ids = _gpus(values)
+    if "gpu_ids" in form:
+        if "gpus" not in values and "gpu_ids" not in values:
+            raise Refusal("cannot tell which GPUs it is to have", "fill in the GPUs again, or close this", "usage")
+        _add_gpus(terms, values)
     if "reason" in form:
         terms.reason = values.get("reason", "")
     booking = host.backend.update_reservation(number, terms)["reservation"]

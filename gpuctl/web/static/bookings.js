@@ -8,6 +8,8 @@ import { badge, headRow } from "./jobs.js";
 import { toast } from "./toast.js";
 import { zoneNotice } from "./zone.js";
 
+const GPU_FIELDS = ["gpus", "gpu_ids", "type"];
+const BEGINS_NOW = "Leave From empty to begin now. ";
 const forInput = (time) => (time ? isoMinute(time) : "");
 
 function times({ begins, ends }) {
@@ -17,6 +19,7 @@ function times({ begins, ends }) {
 const timeField = (name, label, more) => field(name, label, null, { type: "datetime-local", max: "9999-01-01T00:00", ...more });
 const idsField = () => field("gpu_ids", "These GPUs", "such as 0,2");
 const countField = () => field("gpus", "Or how many", "1");
+const typeField = () => field("type", "GPU type", "any");
 const reasonField = () => field("reason", "Reason", "optional; everyone can read it");
 
 function announce(booking) {
@@ -30,8 +33,8 @@ export function askToBook(hosts, chosen = {}) {
   const isAdmin = hosts.some((host) => host.is_admin);
   const content = [
     h("div.fields.pairs", null, timeField("from", "From"), timeField("until", "Until", { required: true })),
-    h("p.dim", null, "With no start, it begins now. ", zoneNotice()),
-    h("div.fields", null, hosts.length > 1 && hostField, idsField(), countField(), isAdmin && field("user", "For", "yourself")),
+    h("p.dim", null, BEGINS_NOW, zoneNotice()),
+    h("div.fields", null, hosts.length > 1 && hostField, idsField(), countField(), typeField(), isAdmin && field("user", "For", "yourself")),
     reasonField(),
     isAdmin && flag("maintenance", "Maintenance: nobody may use them"),
   ];
@@ -47,14 +50,16 @@ export function askToBook(hosts, chosen = {}) {
 
 function fieldsOf({ begins, ends, demand, reason }) {
   const gpus = demand.gpu_ids ? "" : String(demand.gpus);
-  return { from: forInput(begins), until: forInput(ends), gpu_ids: demand.gpu_ids?.join(",") ?? "", gpus, reason };
+  return { from: forInput(begins), until: forInput(ends), gpu_ids: demand.gpu_ids?.join(",") ?? "", gpus, type: demand.type ?? "", reason };
 }
 
-// A field has no seconds, so only what was edited is sent. A start alone would move the end too, and GPUs go as a pair.
+// The server refuses a change if these are no longer so.
+const termsOf = ({ begins, ends, demand }) => ({ begins, ends, demand });
+
+// A field has no seconds, so only what was edited is sent. The fields for the GPUs go together.
 function edits(before, fields) {
   const names = Object.keys(fields).filter((name) => fields[name] !== before[name]);
-  if (names.includes("from")) names.push("until");
-  if (names.includes("gpus") || names.includes("gpu_ids")) names.push("gpus", "gpu_ids");
+  if (names.some((name) => GPU_FIELDS.includes(name))) names.push(...GPU_FIELDS);
   return Object.fromEntries(Object.entries(fields).filter(([name]) => names.includes(name)));
 }
 
@@ -64,14 +69,15 @@ function askToChange(booking) {
     h("div.fields.pairs", null,
       timeField("from", "From", { disabled: booking.state !== "upcoming" }),
       timeField("until", "Until", { required: booking.ends !== null })),
-    h("p.dim", null, booking.state === "upcoming" ? "With no start, it begins now. " : "It has begun, so its start stays. ", zoneNotice()),
-    h("div.fields", null, idsField(), booking.user && countField()),
+    h("p.dim", null, booking.state === "upcoming" ? BEGINS_NOW : "It has begun, so its start stays. ", zoneNotice()),
+    h("div.fields", null, idsField(), booking.user && [countField(), typeField()]),
     reasonField(),
   ];
 
   async function act(typed) {
     const fields = edits(before, typed);
-    if (Object.keys(fields).length) announce(await post(`bookings/${booking.id.slice(1)}`, { host: booking.target ?? "", fields }));
+    if (!Object.keys(fields).length) return;
+    announce(await post(`bookings/${booking.id.slice(1)}`, { host: booking.target ?? "", fields, seen: termsOf(booking) }));
   }
 
   const form = ask({ title: `Change ${booking.ref}`, content, yes: "Save", act });
@@ -89,15 +95,16 @@ function askToCancel(booking) {
 
 function row(booking) {
   // A button that lasts through a refresh keeps its first listener, so this one is replaced when the booking changes.
-  const key = JSON.stringify([booking.state, fieldsOf(booking)]);
+  const key = JSON.stringify([booking.state, booking.reason, termsOf(booking)]);
   const change = h("button", { "data-key": key, "aria-label": `Change ${booking.ref}`, onclick: () => askToChange(booking) }, "Change");
   const cancel = h("button", { "aria-label": `Cancel ${booking.ref}`, onclick: () => askToCancel(booking) }, "Cancel");
+  const details = [booking.demand.type && `type ${booking.demand.type}`, booking.reason, booking.at_risk && booking.risk];
   return h("tr", { "data-key": booking.ref },
     h("td", null, booking.ref),
     h("td", null, booking.user ?? "maintenance"),
     h("td", null, badge(booking.state), " ", booking.at_risk && badge("risky", "at risk")),
     h("td", { "data-label": "GPU" }, booking.gpus.join(",")),
-    h("td.what", null, times(booking), h("div.dim.details", null, [booking.reason, booking.at_risk && booking.risk].filter(Boolean).join(" · "))),
+    h("td.what", null, times(booking), h("div.dim.details", null, details.filter(Boolean).join(" · "))),
     h("td.actions", null, booking.may_change && [change, cancel]));
 }
 
