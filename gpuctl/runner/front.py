@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from gpuctl.protocol.replies import Grant, Message
 
 _STOPS = {_signal.SIGTSTP, _signal.SIGTTIN, _signal.SIGTTOU}
-# Loading cautions.py and inheritance.py takes over a millisecond, so `run` does it only when it sees one of these.
+# Loading cautions.py and inheritance.py takes over a millisecond, so `run` does it only for --env or one of these.
 LAUNCHER_PREFIXES = (b"TORCHELASTIC_", b"LOCAL_RANK", b"ACCELERATE_", b"OMPI_", b"PMI", b"MV2_", b"SLURM_")
 WATCHED_PROGRAMS = (
     b"docker docker-compose podman tmux screen at batch su systemd-run run0 sudo runuser doas pkexec machinectl ssh "

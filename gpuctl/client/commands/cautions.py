@@ -37,7 +37,7 @@ def of_commands(request: JobRequest, argvs: list[list[bytes]], folder: bytes = b
 def _of_variables(request: JobRequest) -> list[Note]:
     notes = []
     for name, value in request.env:
-        _, *later_words = value.replace(b",", b" ").split() or [b""]
+        later_words = value.replace(b",", b" ").split()[1:]
         if name == b"CUDA_VISIBLE_DEVICES":
             text = "--env CUDA_VISIBLE_DEVICES has no effect, because it is set to the job's own GPUs"
             notes.append(warning(text, "choose GPUs with --gpu-ids, or their number with -n"))

@@ -61,7 +61,9 @@ def _times(values: Message, has_start: bool) -> Terms:
 
 def _add_gpus(terms: Terms, values: Message) -> None:
     ids = values.get("gpu_ids")
-    terms.gpus, terms.gpu_ids = values.get("gpus", len(ids) if ids else 1), ids
+    default_count = len(ids) if ids else 1
+    terms.gpus = values.get("gpus", default_count)
+    terms.gpu_ids = ids
     terms.types = values.get("type", [])
     if not terms.gpus:
         raise Refusal("cannot book 0 GPUs", "make --gpus 1 or more", "usage")
