@@ -1,5 +1,7 @@
 """The readings that the plots are drawn from."""
 
+import pytest
+
 from gpud.core.state.model import Sample
 from gpud.server.trends import Trends
 
@@ -40,3 +42,17 @@ def test_a_clock_that_is_set_back_starts_afresh():
     read(trends, 5000, 99)
     read(trends, 10, 1)
     assert set(uses(trends, -1000, 10)) == {None, 1}
+
+
+def memory(trends, name, span, now):
+    series = trends.view(START + now - span, START + now, 150, START + now)["gpus"]["a"][name]
+    return [value for value in series if value is not None]
+
+
+@pytest.mark.parametrize("span", [300, 1800, 8 * 3600, 86400, 7 * 86400])
+def test_a_short_peak_of_memory_is_as_high_over_any_span(span):
+    trends = Trends()
+    for at in range(3600):
+        trends.take_in({"a": Sample(0, None, memory_used=(70 if at == 3400 else 10) << 30)}, START + at)
+    assert set(memory(trends, "memory_peak", span, 3600)) == {10 << 30, 70 << 30}
+    assert 10 << 30 < max(memory(trends, "memory_used", span, 3600)) < 70 << 30

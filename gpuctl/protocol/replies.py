@@ -432,7 +432,7 @@ class Trends(TypedDict):
     now: float
     begin: float
     step: float
-    gpus: dict[str, dict[str, list[int | None]]]  # by UUID, the series `utilization` and `memory_used`
+    gpus: dict[str, dict[str, list[int | None]]]  # by UUID, `utilization`, `memory_used` and `memory_peak`
 
 
 class UnleasedSpan(TypedDict):

@@ -11,7 +11,6 @@ from gpud.store.trends import Series
 
 TIERS = ((2, 1000), (30, 1000), (600, 1200))  # seconds to a slot, and slots: half an hour, 8 hours, 8 days
 MAX_POINTS = 1000
-NAMES = ("utilization", "memory_used")
 
 
 class _Ring:
@@ -32,9 +31,15 @@ class _Ring:
         if slot != self._newest:
             self._newest, self._count, self._values[slot % size] = slot, 0, math.nan
         if not math.isnan(value):
-            mean = self._values[slot % size] if self._count else 0
+            so_far = self._values[slot % size] if self._count else 0
             self._count += 1
-            self._values[slot % size] = mean + (value - mean) / self._count
+            self._values[slot % size] = self._with_reading(so_far, value)
+
+    def _with_reading(self, so_far: float, value: float) -> float:
+        return so_far + (value - so_far) / self._count
+
+    def _as_one(self, values: list[float]) -> float:
+        return sum(values) / len(values)
 
     def copy_as_series(self, uuid: str, name: str) -> Series:
         return Series(uuid, name, self._step, self._newest, self._count, self._values[:])
@@ -43,12 +48,25 @@ class _Ring:
         if (series.step, len(series.values)) == (self._step, len(self._values)):
             self._newest, self._count, self._values = series.newest, series.count, series.values
 
-    def means(self, first: int, slots: int, points: int) -> Iterator[int | None]:
+    def points(self, first: int, slots: int, points: int) -> Iterator[int | None]:
         size = len(self._values)
         for start in range(first, first + slots * points, slots):
             kept = range(max(start, self._newest - size + 1), min(start + slots, self._newest + 1))
             known = [value for slot in kept if not math.isnan(value := self._values[slot % size])]
-            yield round(sum(known) / len(known)) if known else None
+            yield round(self._as_one(known)) if known else None
+
+
+class _PeakRing(_Ring):
+    """The highest of the readings in each slot."""
+
+    def _with_reading(self, so_far: float, value: float) -> float:
+        return max(so_far, value)
+
+    def _as_one(self, values: list[float]) -> float:
+        return max(values)
+
+
+_SERIES = {"utilization": _Ring, "memory_used": _Ring, "memory_peak": _PeakRing}
 
 
 class Trends:
@@ -60,13 +78,14 @@ class Trends:
         before, self._read = self._read, dict.fromkeys(samples, at)
         for uuid, sample in samples.items():
             since = before[uuid] if at - before.get(uuid, 0) <= MAX_GAP else at
-            for name, value in (("utilization", sample.utilization), ("memory_used", sample.memory_used)):
+            used = sample.memory_used
+            for name, value in (("utilization", sample.utilization), ("memory_used", used), ("memory_peak", used)):
                 for ring in self._rings_of(uuid)[name]:
                     ring.add(since, at, math.nan if value is None else value)
 
     def _rings_of(self, uuid: str) -> dict[str, list[_Ring]]:
         if uuid not in self._rings:
-            self._rings[uuid] = {name: [_Ring(*tier) for tier in TIERS] for name in NAMES}
+            self._rings[uuid] = {name: [kind(*tier) for tier in TIERS] for name, kind in _SERIES.items()}
         return self._rings[uuid]
 
     def copy_as_series(self) -> list[Series]:
@@ -81,7 +100,7 @@ class Trends:
         """Take up an earlier daemon's readings. Old ones are left out, so that a GPU which is gone is forgotten."""
         for series in stored:
             is_recent = now // series.step - series.newest < len(series.values)
-            if is_recent and series.name in NAMES:
+            if is_recent and series.name in _SERIES:
                 for ring in self._rings_of(series.uuid)[series.name]:
                     ring.restore(series)
 
@@ -94,7 +113,7 @@ class Trends:
         first = int(since // (step * slots))
         count = int(until // (step * slots)) - first + 1
         gpus = {
-            uuid: {name: list(rings[tier].means(first * slots, slots, count)) for name, rings in series.items()}
+            uuid: {name: list(rings[tier].points(first * slots, slots, count)) for name, rings in series.items()}
             for uuid, series in self._rings.items()
         }
         return {"now": now, "begin": first * slots * step, "step": slots * step, "gpus": gpus}

@@ -3,7 +3,6 @@
 import json
 import re
 import signal
-import time
 
 import pytest
 from playwright.sync_api import expect
@@ -56,7 +55,7 @@ def test_a_day_in_the_lab(gpud, page):
     page.get_by_role("dialog").get_by_role("button", name="Retry").click()
     page.locator("#toast").get_by_role("link", name="job 4").click()
     expect(title).to_contain_text("Job 4 running")
-    expect(page.get_by_role("img", name=re.compile(r"mean use 0%"))).to_be_visible()
+    expect(page.get_by_role("img", name=re.compile(r"mean use 0%$"))).to_be_visible()  # the GPU's peak is not the job's
     page.get_by_role("link", name="Timeline").click()
     expect(page.locator(".lane").get_by_role("link", name="#4 first")).to_be_attached()
     page.get_by_role("link", name="Usage").click()
@@ -242,9 +241,12 @@ def test_plots_outlast_a_restart_of_the_daemon(gpud, browser):
     until(lambda: web.api("trends?span=60")[""]["gpus"])
     gpud.stop()
     file.write_text("[[gpu]]\n")
-    slot = time.time() // 2
-    until(lambda: time.time() // 2 > slot, "the next slot")
     gpud.start()
     with tab(browser, web) as page:
         expect(page.get_by_role("article")).to_contain_text("memory 0.0G")
+        expect(page.get_by_role("img", name="peak memory 30.0G")).to_be_visible()
+        # Over a week, one point of the plot has the readings of both daemons, and their mean is lower.
+        page.get_by_label("Time shown in the plots").select_option("A week")
+        with page.expect_response(re.compile("span=604800")):
+            page.reload()
         expect(page.get_by_role("img", name="peak memory 30.0G")).to_be_visible()

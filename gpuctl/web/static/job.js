@@ -13,13 +13,14 @@ const SHOWN_ABOVE = ["job", "state", "reason", "start", "retry of", "retried as"
 const LISTS_OF_JOBS = ["after", "after any"];
 const MAX_EVENTS = 200;
 
-// The GPU's readings, with gaps where the job did not hold it.
+// The GPU's readings, with gaps where the job did not hold it. Its peaks are left out: they may be another job's.
 function ownSeries(job, gpu, trends) {
   // MIG slices have the index of their card, and only those of the latest attempt are known by UUID.
   const held = (stint) => (gpu.slice === null ? !gpu.sliced : job.uuids.includes(gpu.uuid) && stint.ended > job.started);
   const own = job.stints.filter((stint) => stint.gpus.includes(gpu.index) && held(stint));
   const isOwn = (at) => own.some((s) => s.begun < trends.begin + (at + 1) * trends.step && trends.begin + at * trends.step < s.ended);
-  return Object.entries(trends?.gpus[gpu.uuid] ?? {}).map(([name, values]) => [name, values.map((v, at) => (isOwn(at) ? v : null))]);
+  const means = Object.entries(trends?.gpus[gpu.uuid] ?? {}).filter(([name]) => name !== "memory_peak");
+  return means.map(([name, values]) => [name, values.map((v, at) => (isOwn(at) ? v : null))]);
 }
 
 const heldGpus = (job) => job.stints.some((stint) => stint.gpus.length > 0);

@@ -17,13 +17,19 @@ function paths(values, whole, x, name) {
   return [name === "use" && h("path.area", { d: area }), h(`path.${name}`, { d: line })];
 }
 
+// The means count too, since the readings that were stored before release 0.4.2 have no peaks.
+function peakOf(series) {
+  const known = [...series.memory_peak, ...series.memory_used].filter((value) => value !== null);
+  return known.length ? Math.max(...known) : null;
+}
+
 export function plot(gpu, trends, since, until) {
   const series = trends?.gpus[gpu.uuid] ?? { utilization: [], memory_used: [] };
   const x = (at) => Math.max(0, Math.min(100, (100 * (trends.begin + at * trends.step - since)) / (until - since))).toFixed(2);
   const known = series.utilization.filter((value) => value !== null);
   const mean = known.length ? `${Math.round(known.reduce((a, b) => a + b) / known.length)}%` : "unknown";
-  const peak = size(series.memory_used.reduce((a, b) => (b === null ? a : Math.max(a, b)), null));
-  const label = `Since ${moment(since)}: mean use ${mean}, peak memory ${peak}`;
+  const peak = series.memory_peak ? `, peak memory ${size(peakOf(series))}` : "";
+  const label = `Since ${moment(since)}: mean use ${mean}${peak}`;
   return h("div.plot", { role: "img", "aria-label": label, title: label },
     h("svg", { viewBox: "0 -2 100 104", preserveAspectRatio: "none" },
       [0, 50, 100].map((y) => h("line", { x1: 0, x2: 100, y1: y, y2: y })),

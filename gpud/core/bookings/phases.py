@@ -33,14 +33,16 @@ def lent_at(table: Table, booking: Booking) -> float:
 
 
 def not_over(table: Table, now: Now) -> list[Booking]:
-    """The earliest first."""
-    bookings = [booking for booking in table.state.bookings.values() if not booking.is_over(now.wall)]
-    return sorted(bookings, key=lambda booking: (booking.begins, booking.id))
+    return _earliest_first([booking for booking in table.state.bookings.values() if not booking.is_over(now.wall)])
 
 
 def past(table: Table, now: Now) -> list[Booking]:
-    """Those that took place and are over, the earliest first."""
+    """Those that took place and are over."""
     bookings = [each for each in table.state.bookings.values() if each.is_over(now.wall) and not _was_called_off(each)]
+    return _earliest_first(bookings)
+
+
+def _earliest_first(bookings: list[Booking]) -> list[Booking]:
     return sorted(bookings, key=lambda booking: (booking.begins, booking.id))
 
 
