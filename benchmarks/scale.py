@@ -9,9 +9,11 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.rig import GPUS, family, interleaved, mebibytes, report, spawn, submit, timed
+from gpud.server.workers.poller import FULL_READING_WHEN_IDLE
 from tests.support.harness import Wire, until
 
-WAITERS, IDLE_SECONDS = 500, 60
+WAITERS = 500
+IDLE_SECONDS = FULL_READING_WHEN_IDLE  # so that one of those costly readings is always counted
 
 
 def idle(rig):

@@ -15,7 +15,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-RELEASE = "0.4.1"  # the version of gpud and gpuctl
+RELEASE = "0.4.2"  # the version of gpud and gpuctl
 VERSION = 1  # of the protocol
 MAX_REQUEST = 1 << 22
 FIRST_BYTE = b"\0"  # of every request, since its length is at most MAX_REQUEST

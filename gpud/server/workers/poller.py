@@ -18,7 +18,8 @@ from gpud.settings import Settings
 SLOW_SECONDS = 3.0
 STALE_SECONDS = 0.25
 BETWEEN_ROUNDS = 0.002  # where one was cut short, for others to have a turn
-FULL_READING_WHEN_IDLE = 30.0  # seconds from one to the next, while no job has a GPU
+# Seconds from one to the next, while no job has a GPU. It only gives the next job's energy a starting point.
+FULL_READING_WHEN_IDLE = 120.0
 # While jobs are being started, rounds are this far apart. In a sweep of short tasks, one then serves several.
 BETWEEN_BUSY_ROUNDS = 0.03
 FIRST_RECHECK = 0.02  # of a GPU whose last job has not quite left it; it doubles up to `poll`
