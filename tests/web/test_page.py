@@ -3,11 +3,16 @@
 import json
 import re
 import signal
+import time
 
 import pytest
 from playwright.sync_api import expect
 
 from gpuctl.web.shapes import overview, whole_job
+from gpud.core.state.model import Sample
+from gpud.server.trends import Trends
+from gpud.store import trends as stored
+from gpud.store.folder import Folder
 from tests.client.test_suspended_views import WHY, gpu, machine, suspended
 from tests.support.driver import CUDA_JOB
 from tests.support.harness import as_user, finish, need_root, until
@@ -249,4 +254,15 @@ def test_plots_outlast_a_restart_of_the_daemon(gpud, browser):
         page.get_by_label("Time shown in the plots").select_option("A week")
         with page.expect_response(re.compile("span=604800")):
             page.reload()
+        expect(page.get_by_role("img", name="peak memory 30.0G")).to_be_visible()
+
+
+def test_readings_that_an_earlier_release_stored_without_peaks_still_count(gpud, browser):
+    uuid = gpud.start(1).listing()["gpus"][0]["uuid"]
+    gpud.stop()
+    earlier = Trends()
+    earlier.take_in({uuid: Sample(0, None, memory_used=30 << 30)}, time.time() - 60)
+    stored.write(Folder(gpud.state), [series for series in earlier.copy_as_series() if series.name != "memory_peak"])
+    gpud.start()
+    with tab(browser, Web(gpud)) as page:
         expect(page.get_by_role("img", name="peak memory 30.0G")).to_be_visible()
