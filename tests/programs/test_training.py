@@ -47,7 +47,9 @@ def test_a_submitted_run_comes_through_logout_preemption_and_a_restart(box):
         log = box.path(f"/home/alice/.local/state/gpud/logs/box-{id}.log")
 
         def of_the_trainer():
-            return [line for line in log.read_text().splitlines() if not line.startswith("gpuctl: ")]
+            lines = [line for line in log.read_text().splitlines() if not line.startswith("gpuctl: ")]
+            # Python may exit while a queue's thread has removed a lock, but has not yet told the resource tracker.
+            return [line for line in lines if "resource_tracker" not in line]
 
         until(lambda: log.exists() and len(of_the_trainer()) >= len(lines), lines)
         assert of_the_trainer() == list(lines)
