@@ -142,8 +142,8 @@ def test_now_has_the_time_left_and_the_next_booking_and_a_phone_shows_jobs_at_on
     gpud.ok("reserve", "--gpu-ids", "1", "--from", "+3h", "--time", "1h")
     with tab(browser, Web(gpud), **PHONE) as page:
         for shown in (row(page, job), page.get_by_role("article", name="GPU 0")):
-            expect(shown).to_contain_text(re.compile(r"1h5\dm left"))
-        expect(page.get_by_role("article", name="GPU 1")).to_contain_text(re.compile(r"booked for .*, in 2h5\dm"))
+            expect(shown).to_contain_text("1h59m left")
+        expect(page.get_by_role("article", name="GPU 1")).to_contain_text(re.compile("booked for .*, in 2h59m"))
         expect(row(page, job)).to_be_in_viewport(ratio=1)
         expect(page.locator("#zone")).to_be_empty()
         visit(page, f"job/{without_gpu}")
